@@ -1,0 +1,1 @@
+"""One module per pipeline stage, and the `hvd-train` command that runs them."""
