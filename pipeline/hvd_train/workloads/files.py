@@ -1,0 +1,95 @@
+"""Finding prompt files, and reading the rows of one in any format."""
+
+import zlib
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from hvd.errors import HVDError, first_line
+from hvd_train.workloads.conversation import BadRow
+from hvd_train.workloads.csv_files import csv_rows
+from hvd_train.workloads.encoding import numbered_lines, open_bytes
+from hvd_train.workloads.json_files import json_rows
+from hvd_train.workloads.rows import Row, check_limits, without_nulls
+
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
+_NOT_DATA = {"readme", "license", "licence"}
+
+
+def find_files(path: Path) -> list[Path]:
+    """The file itself, or the data files anywhere under a folder."""
+    formats = ", ".join(SUFFIXES)
+    if path.is_dir():
+        files = sorted(file for file in path.rglob("*") if _is_data(file, path))
+        if not files:
+            raise HVDError(f"{path} holds no prompt files; add one ending in {formats}")
+        return files
+    if not path.is_file():
+        raise HVDError(f"{path} is not a file or a folder; correct the path")
+    if _suffix(path) not in SUFFIXES:
+        raise HVDError(f"{path} is of an unknown format; save it as one of {formats}")
+    return [path]
+
+
+def is_json_named(path: Path, stem: str) -> bool:
+    return path.name.lower().removesuffix(".gz") in (f"{stem}.json", f"{stem}.jsonl")
+
+
+def read_rows(path: Path, wanted: Collection[str] = ()) -> Iterator[Row | BadRow]:
+    """`wanted` are the column names by which to know a table's header."""
+    try:
+        match _suffix(path):
+            case ".parquet":
+                yield from _parquet_rows(path)
+            case ".csv" | ".tsv":
+                yield from csv_rows(path, wanted)
+            case ".txt":
+                yield from _text_rows(path, wanted)
+            case suffix:
+                yield from json_rows(path, named_lines=suffix != ".json")
+    except (OSError, EOFError, UnicodeError, zlib.error) as error:
+        raise unreadable(path, error) from None
+
+
+def unreadable(path: Path, error: Exception) -> HVDError:
+    return HVDError(
+        f"{path} cannot be read ({first_line(error)}); check its permissions, or save it again"
+    )
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _is_data(file: Path, folder: Path) -> bool:
+    hidden = any(part.startswith((".", "~$")) for part in file.relative_to(folder).parts)
+    notice = file.stem.lower() in _NOT_DATA
+    return _suffix(file) in SUFFIXES and not hidden and not notice and file.is_file()
+
+
+def _text_rows(path: Path, wanted: Collection[str]) -> Iterator[Row | BadRow]:
+    first = next((line for _, line in numbered_lines(path) if line.strip()), "")
+    # A spreadsheet's "Unicode text" and many a log are called .txt too.
+    if "\t" in first and any(cell.strip().lower() in wanted for cell in first.split("\t")):
+        yield from csv_rows(path, wanted)
+    elif first.startswith('{"'):
+        yield from json_rows(path, named_lines=True)
+    else:
+        for number, line in numbered_lines(path):
+            if line.strip():
+                yield Row(f"{path}:{number}", {"text": line.rstrip("\n")})
+
+
+def _parquet_rows(path: Path) -> Iterator[Row]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        with open_bytes(path) as file:
+            batches = pq.ParquetFile(file).iter_batches(batch_size=64)
+            rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="lossy"))
+            for number, values in enumerate(rows, 1):
+                source = f"{path} row {number}"
+                check_limits(source, values)
+                yield Row(source, without_nulls(values))
+    except pa.ArrowException as error:
+        raise unreadable(path, error) from None

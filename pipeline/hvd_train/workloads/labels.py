@@ -1,0 +1,42 @@
+"""The two values by which a row is assigned to a split: its group and its time."""
+
+import math
+import re
+from datetime import UTC, date, datetime
+from typing import Any
+
+from hvd_train.workloads.rows import Row, RowError, as_text
+
+# As seconds this is the year 5138 and as milliseconds 1973, so the two cannot be confused.
+_LARGEST_SECONDS = 1e11
+
+
+def read_group(row: Row, column: str) -> str | None:
+    value = row.require(column, cure="correct the workload's group")
+    # A column with gaps comes out of pandas as floats: 7.0 and 7 are one group.
+    return re.sub(r"^(\d+)\.0$", r"\1", as_text(value).strip()) or None
+
+
+def read_time(row: Row, column: str) -> float:
+    value = row.require(column, cure="correct the workload's time")
+    try:
+        return _epoch_seconds(value)
+    except (ValueError, OverflowError):
+        raise RowError(
+            f"{column} is {as_text(value)[:40]!r}, not epoch seconds, milliseconds "
+            "or ISO 8601 (2025-01-31T09:30:00Z)"
+        ) from None
+
+
+def _epoch_seconds(value: Any) -> float:
+    text = value.isoformat() if isinstance(value, date) else as_text(value).strip()
+    is_compact_date = re.fullmatch(r"(19|20)\d{6}", text)
+    if re.fullmatch(r"\d+(\.\d*)?(e\+?\d+)?", text) and not is_compact_date:
+        seconds = float(text)
+        if not math.isfinite(seconds):
+            raise ValueError(text)
+        while seconds >= _LARGEST_SECONDS:
+            seconds /= 1000
+        return seconds
+    moment = datetime.fromisoformat(text.upper().replace(" UTC", "Z"))
+    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()

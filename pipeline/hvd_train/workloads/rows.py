@@ -1,0 +1,151 @@
+"""A row of any file or dataset, its limits, and the ways it can be unusable."""
+
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from hvd.errors import HVDError
+
+MAX_ROW_CHARS = 64 * 2**20
+MAX_NESTING = 100
+
+
+class RowError(Exception):
+    """This row is unusable; the rest of its file may be fine."""
+
+
+class MissingColumn(RowError):
+    """The row lacks a column. When every row does, the file is at fault and `cure` applies."""
+
+    def __init__(self, wanted: str, found: Iterable[str], cure: str) -> None:
+        super().__init__(f"no {wanted} (found: {listed(found)})")
+        self.cure = cure
+
+
+@dataclass(frozen=True)
+class Row:
+    """Named values. Look-ups ignore case, spaces, hyphens and underscores."""
+
+    source: str
+    values: dict[str, Any]
+
+    def find(self, name: str) -> str | None:
+        """The row's own spelling of a column's name."""
+        if name in self.values:
+            return name
+        matches = [key for key in self.values if fold(key) == fold(name)]
+        if len(matches) > 1:
+            raise HVDError(f"{self.source}: {listed(matches)} could each be {name}; rename one")
+        return matches[0] if matches else None
+
+    def present(self, names: Iterable[str]) -> list[str]:
+        return [key for name in names if (key := self.find(name)) is not None]
+
+    def filled(self, names: Iterable[str]) -> list[str]:
+        return [key for key in self.present(names) if not is_blank(self.values[key])]
+
+    def first(self, *names: str) -> Any:
+        """The value of the first of these columns that has one, else None."""
+        return next((self.values[key] for key in self.filled(names)), None)
+
+    def require(self, *names: str, cure: str = "correct the name or the file") -> Any:
+        """Like `first`, but one of the columns must exist."""
+        if not self.present(names):
+            raise MissingColumn("column " + " or ".join(names), self.values, cure)
+        return self.first(*names)
+
+    def text(self, *names: str) -> str:
+        value = self.require(*names)
+        if value is None:
+            raise RowError(f"{self.present(names)[0]} is empty")
+        return as_text(value)
+
+
+@lru_cache(maxsize=4096)
+def fold(name: str) -> str:
+    return re.sub(r"[\s_\ufeff-]+", "", name.casefold())
+
+
+def listed(names: Iterable[str]) -> str:
+    """Names for a one-line message."""
+    short = [" ".join(name.split())[:40] for name in names]
+    return ", ".join(short[:20] + ["..."] * (len(short) > 20)) or "nothing"
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value or value.isspace()
+    # NaN, the one value unequal to itself, is how pandas writes a missing cell.
+    return value is None or value == [] or value != value
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
+    if isinstance(value, dict | list):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return "" if is_blank(value) else str(value)
+
+
+def decoded(value: Any, what: str) -> Any:
+    """A structured value, whether it was stored as such or as a JSON string."""
+    if not isinstance(value, str):
+        return value
+    try:
+        value = json.loads(value)
+    except RecursionError:
+        raise RowError(f"{what} is nested over {MAX_NESTING} levels deep") from None
+    except ValueError:
+        raise RowError(f"{what} is not valid JSON") from None
+    if _measure(value)[0] > MAX_NESTING:
+        raise RowError(f"{what} is nested over {MAX_NESTING} levels deep")
+    return value
+
+
+def without_nulls(values: dict[str, Any]) -> dict[str, Any]:
+    """Undo Arrow's padding, which gives each nested object the keys of all the others."""
+
+    def prune(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: prune(item) for key, item in value.items() if item is not None}
+        return [prune(item) for item in value] if isinstance(value, list) else value
+
+    return {key: prune(value) for key, value in values.items()}
+
+
+def check_limits(source: str, value: Any) -> None:
+    depth, chars = _measure(value)
+    if depth > MAX_NESTING:
+        raise too_deep(source)
+    if chars > MAX_ROW_CHARS:
+        raise too_long(source)
+
+
+def too_deep(source: str) -> HVDError:
+    return HVDError(f"{source}: nested over {MAX_NESTING} levels deep; flatten or remove the row")
+
+
+def too_long(source: str) -> HVDError:
+    return HVDError(f"{source}: a row of over {MAX_ROW_CHARS:,} characters; shorten or remove it")
+
+
+def _measure(value: Any) -> tuple[int, int]:
+    """Nesting depth and characters of text, level by level so that depth costs no stack."""
+    depth, chars, level = 0, 0, [value]
+    while depth <= MAX_NESTING:
+        chars += sum(len(item) for item in level if isinstance(item, str | bytes))
+        nested = [item for item in level if isinstance(item, dict | list)]
+        if not nested:
+            break
+        depth += 1
+        level = [
+            child
+            for item in nested
+            for child in (item.values() if isinstance(item, dict) else item)
+        ]
+    return depth, chars
