@@ -1,0 +1,1 @@
+"""Ways to run the target model over draft trees."""

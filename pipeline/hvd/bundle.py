@@ -1,0 +1,136 @@
+"""Reads an exported bundle: its manifest and its arrays. Nothing in it is ever run."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+from pydantic import ValidationError
+
+from hvd.cache.automaton import Ints
+from hvd.drafters.recycling import Successors
+from hvd.errors import HVDError, first_line
+from hvd.settings import CacheSettings, DraftSettings, Settings, first_problem
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+TORCHSCRIPT = "predictor.pt"
+WEIGHTS = "predictor.safetensors"
+WARM_CACHE = "warm_cache.safetensors"
+
+
+class TargetRecord(Settings):
+    model: str
+    revision: str | None
+    dtype: str
+    vocab_size: int
+
+
+class Manifest(Settings):
+    format_version: int
+    target: TargetRecord
+    tokenizer_fingerprint: str
+    template_options: dict[str, Any]
+    feature_names: list[str]
+    method: Literal["hvd"]
+    threshold: float
+    frequency_threshold: float
+    cache: CacheSettings
+    drafter: DraftSettings
+    contains_user_text: bool
+    validation: dict[str, Any]  # how the thresholds were chosen; for people to read
+    sha256: dict[str, str]
+
+
+@dataclass(frozen=True)
+class WarmCache:
+    outputs: list[Ints]  # oldest first
+    successors: Successors
+
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        seen = np.flatnonzero(self.successors.probabilities[:, 0]).astype(np.int32)
+        return {
+            "output_tokens": np.concatenate([np.empty(0, np.int32), *self.outputs]),
+            "output_ends": np.cumsum([len(output) for output in self.outputs], dtype=np.int64),
+            "recycling_tokens": seen,
+            "recycling_ids": self.successors.ids[seen],
+            "recycling_probabilities": self.successors.probabilities[seen],
+        }
+
+    @classmethod
+    def from_arrays(cls, arrays: dict[str, NDArray[Any]], vocabulary: int) -> Self:
+        for name in ("output_tokens", "recycling_tokens", "recycling_ids"):
+            if ((arrays[name] < 0) | (arrays[name] >= vocabulary)).any():
+                raise ValueError(f"{name} has ids outside the vocabulary")
+        successors = Successors.empty(vocabulary)
+        successors.record(
+            arrays["recycling_tokens"].tolist(),
+            arrays["recycling_ids"],
+            arrays["recycling_probabilities"],
+        )
+        return cls(np.split(arrays["output_tokens"], arrays["output_ends"])[:-1], successors)
+
+
+class Bundle:
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder)
+        self.manifest = self._read_manifest()
+
+    def _read_manifest(self) -> Manifest:
+        path = self.folder / MANIFEST
+        if not path.is_file():
+            inner = self.folder / "export"
+            cure = (
+                f"use {inner}" if inner.is_dir() else "give the export folder of an hvd-train run"
+            )
+            raise HVDError(f"{self.folder} is not a bundle: it has no {MANIFEST}; {cure}.")
+        try:
+            fields = json.loads(path.read_bytes())
+            newer = fields["format_version"] > FORMAT_VERSION
+        except (KeyError, TypeError, ValueError, RecursionError) as error:
+            raise self.damaged(f"{MANIFEST} cannot be read: {first_line(error)}") from error
+        if newer:
+            raise HVDError(
+                f"The bundle {self.folder} has the newer format {fields['format_version']}, "
+                f"and this HVD reads up to {FORMAT_VERSION}; upgrade hvd."
+            )
+        try:
+            return Manifest.model_validate(fields)
+        except ValidationError as error:
+            raise self.damaged(f"{MANIFEST}: {first_problem(error)}") from error
+
+    def check(self, name: str) -> Path:
+        """The path of one of its files, once its content is known to be the exported one."""
+        path = self.folder / name
+        if not path.is_file():
+            raise self.damaged(f"{name} is missing")
+        if file_digest(path) != self.manifest.sha256.get(name):
+            raise self.damaged(f"{name} does not match its checksum")
+        return path
+
+    def arrays(self, name: str) -> dict[str, NDArray[Any]]:
+        try:
+            return safetensors.numpy.load_file(self.check(name))
+        except safetensors.SafetensorError as error:
+            raise self.damaged(f"{name}: {first_line(error)}") from error
+
+    def warm_cache(self, vocabulary: int) -> WarmCache:
+        if WARM_CACHE not in self.manifest.sha256:
+            return WarmCache([], Successors.empty(vocabulary))
+        arrays = self.arrays(WARM_CACHE)
+        try:
+            return WarmCache.from_arrays(arrays, vocabulary)
+        except (IndexError, KeyError, TypeError, ValueError) as error:
+            raise self.damaged(f"{WARM_CACHE}: {first_line(error)}") from error
+
+    def damaged(self, cause: str) -> HVDError:
+        return HVDError(f"The bundle {self.folder} is damaged ({cause}); copy or export it again.")
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,122 @@
+"""One request's place in both indexes, moved a token at a time."""
+
+import numpy as np
+
+from hvd.cache.automaton import (
+    COUNT,
+    LENGTH,
+    LINK,
+    ROOT,
+    Automaton,
+    Ints,
+    Place,
+    add_tokens,
+    append,
+    follow,
+    suffix_node,
+)
+from hvd.cache.drafting import DRAFT, Limits, Record, improve_draft
+from hvd.cache.features import Floats, TokenClasses, write_features
+from hvd.cache.history import HISTORY, settle
+from hvd.cache.jit import kernel
+
+PLACE = np.dtype([("last", np.int64), ("node", np.int64), ("length", np.int64)], align=True)
+STATE = np.dtype(
+    [
+        ("prompt_length", np.int64),
+        ("generated", np.int64),
+        ("longest_match", np.int64),
+        ("in_request", PLACE),
+        ("in_global", PLACE),
+        ("draft", DRAFT),
+        ("history", HISTORY),
+    ],
+    align=True,
+)
+
+
+@kernel
+def _earlier_match(automaton: Automaton, place: Record, own_tokens: int) -> int:
+    """The longest suffix of the context that occurs somewhere besides the context's own end."""
+    rows = automaton.rows
+    length: int = place.length
+    node = suffix_node(automaton, place.node, length)
+    if length <= own_tokens and node != ROOT and rows[node, COUNT] == 1:
+        length = rows[rows[node, LINK], LENGTH]
+    return length
+
+
+@kernel
+def _look_up(state: Record, request: Automaton, shared: Automaton, limits: Limits) -> None:
+    draft, here, there = state.draft, state.in_request, state.in_global
+    draft.score = 0.0
+    draft.length = draft.match_length = draft.match_count = 0
+    draft.from_request = improve_draft(draft, request, here.node, here.length, limits)
+    if improve_draft(draft, shared, there.node, there.length, limits):
+        draft.from_request = 0
+    state.longest_match = max(
+        _earlier_match(request, here, state.prompt_length + state.generated),
+        _earlier_match(shared, there, state.generated),
+    )
+
+
+@kernel
+def _commit(automaton: Automaton, place: Record, token: int, depth: int) -> None:
+    place.last = append(automaton, place.last, place.node, token, depth)
+    place.node, place.length = follow(automaton, place.node, place.length, token, depth)
+
+
+@kernel
+def start(
+    states: Record, request: Automaton, shared: Automaton, limits: Limits, prompt: Ints, indexed: Place
+) -> None:
+    """The prompt goes into the request's index only; the global one holds outputs."""
+    state = states[0]
+    here, there = state.in_request, state.in_global
+    state.prompt_length = len(prompt)
+    rest = prompt[request.rows[indexed[0], LENGTH] :]
+    here.last, here.node, here.length = add_tokens(request, indexed, rest, limits.depth)
+    for token in prompt[-limits.depth :]:
+        there.node, there.length = follow(shared, there.node, there.length, token, limits.depth)
+    _look_up(state, request, shared, limits)
+
+
+@kernel
+def advance(
+    states: Record, request: Automaton, shared: Automaton, limits: Limits, tokens: Ints
+) -> None:
+    state = states[0]
+    for token in tokens:
+        settle(state.history, state.draft, token)
+        _commit(request, state.in_request, token, limits.depth)
+        _commit(shared, state.in_global, token, limits.depth)
+        state.generated += 1
+        _look_up(state, request, shared, limits)
+
+
+@kernel
+def describe(states: Record, token_classes: TokenClasses, features: Floats) -> None:
+    write_features(features, states[0], token_classes)
+
+
+@kernel
+def replay(
+    states: Record,
+    request: Automaton,
+    shared: Automaton,
+    limits: Limits,
+    output: Ints,
+    token_classes: TokenClasses,
+    features: Floats,
+    accepted: Ints,
+) -> None:
+    """Before each token of `output`, record the features and how much of the draft comes true."""
+    draft = states[0].draft
+    for position in range(len(output)):
+        describe(states, token_classes, features[position])
+        most = min(draft.length, len(output) - position)
+        length = 0
+        while length < most and draft.tokens[length] == output[position + length]:
+            length += 1
+        accepted[position] = length
+        advance(states, request, shared, limits, output[position : position + 1])

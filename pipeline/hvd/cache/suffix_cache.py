@@ -1,0 +1,135 @@
+"""The global index of outputs, and each request's view of it."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from hvd.cache import state as kernels
+from hvd.cache.automaton import START, Automaton, Ints, add_tokens
+from hvd.cache.drafting import Limits, draft_limits
+from hvd.cache.features import FEATURE_NAMES, Floats, TokenClasses
+from hvd.cache.index import Index
+from hvd.settings import CacheSettings
+
+Tokens = Sequence[int] | Ints
+
+# Eviction rebuilds the index, so it frees a share at once: the cost per token stays constant.
+KEPT_ON_EVICTION = 0.75
+_FIRST_OUTPUT_ROOM = 512
+
+
+class IndexedPrefix:
+    """The start of a prompt. The turns of a conversation share one, so it is indexed once."""
+
+    def __init__(self, settings: CacheSettings, capacity: int) -> None:
+        self.index = Index(capacity + _FIRST_OUTPUT_ROOM)
+        self.place = START
+        self.length = 0
+        self._depth = settings.max_depth
+
+    def extend(self, tokens: Tokens) -> None:
+        self.index.make_room(len(tokens))
+        self.place = add_tokens(self.index.automaton, self.place, _as_ints(tokens), self._depth)
+        self.length += len(tokens)
+
+
+class Lookup:
+    """One request. After every change it holds the cache's draft for the next position."""
+
+    def __init__(self, prompt: Tokens, prefix: IndexedPrefix, shared: Index, limits: Limits) -> None:
+        self.output: list[int] = []
+        self._request = prefix.index
+        self._shared = shared
+        self._limits = limits
+        self._state = np.zeros(1, kernels.STATE)
+        draft = self._state["draft"]
+        self._score, self._length, self._tokens = draft["score"], draft["length"], draft["tokens"]
+        self._request.make_room(len(prompt) - prefix.length)
+        kernels.start(
+            self._state, self._request.automaton, shared.automaton, limits, _as_ints(prompt), prefix.place
+        )
+
+    @property
+    def score(self) -> float:
+        """The sum of the draft's token probabilities; 0 if there is no draft."""
+        return float(self._score[0])
+
+    @property
+    def draft(self) -> list[int]:
+        tokens: list[int] = self._tokens[0, : self._length[0]].tolist()
+        return tokens
+
+    def features(self, token_classes: TokenClasses) -> Floats:
+        features = np.empty(len(FEATURE_NAMES), np.float32)
+        kernels.describe(self._state, token_classes, features)
+        return features
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        kernels.advance(self._state, *self._room_for(tokens), self._limits, _as_ints(tokens))
+        self.output.extend(tokens)
+
+    def replay(self, output: Ints, token_classes: TokenClasses) -> tuple[Floats, Ints]:
+        """Extend by `output`; return the features and accepted length before each of its tokens."""
+        features = np.empty((len(output), len(FEATURE_NAMES)), np.float32)
+        accepted = np.empty(len(output), np.int32)
+        indexes = self._room_for(output)
+        kernels.replay(
+            self._state, *indexes, self._limits, _as_ints(output), token_classes, features, accepted
+        )
+        self.output.extend(output.tolist())
+        return features, accepted
+
+    def _room_for(self, tokens: Tokens) -> tuple[Automaton, Automaton]:
+        self._request.make_room(len(tokens))
+        self._shared.make_room(len(tokens))
+        return self._request.automaton, self._shared.automaton
+
+
+class SuffixCache:
+    """Keeps at most `max_tokens` tokens of finished outputs. It serves one request at a time."""
+
+    def __init__(self, settings: CacheSettings, outputs: Iterable[Tokens] = ()) -> None:
+        self.settings = settings
+        self.outputs = deque(_as_ints(output) for output in outputs)  # oldest first
+        self._stored = sum(len(output) for output in self.outputs)
+        self._limits = draft_limits(settings)
+        self._rebuild(settings.max_tokens)
+
+    @contextmanager
+    def request(self, prompt: Tokens, remember: bool = True, prefix: IndexedPrefix | None = None) -> Iterator[Lookup]:
+        """The request leaves `prefix` as it found it; without `remember`, the cache too."""
+        prefix = prefix or IndexedPrefix(self.settings, len(prompt))
+        prefix.index.begin_journal()
+        lookup = Lookup(prompt, prefix, self._index, self._limits)
+        if not remember:
+            self._index.begin_journal()
+        try:
+            yield lookup
+        finally:
+            prefix.index.undo()
+            if remember:
+                self._store(lookup.output)
+            else:
+                self._index.undo()
+
+    def _store(self, output: list[int]) -> None:
+        if output:
+            self.outputs.append(_as_ints(output))
+            self._stored += len(output)
+        if self._stored > self.settings.max_tokens:
+            self._rebuild(int(self.settings.max_tokens * KEPT_ON_EVICTION))
+
+    def _rebuild(self, most_tokens: int) -> None:
+        while self._stored > most_tokens:
+            self._stored -= len(self.outputs.popleft())
+        self._index = Index(self._stored + _FIRST_OUTPUT_ROOM)
+        self._index.make_room(self._stored)
+        for output in self.outputs:
+            add_tokens(self._index.automaton, START, output, self._limits.depth)
+
+
+def _as_ints(tokens: Tokens) -> Ints:
+    # Always a writable copy: numba would compile again for a read-only array.
+    return np.array(tokens, np.int32)

@@ -1,0 +1,58 @@
+"""A transformers model, made ready for decoding."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from hvd.errors import HVDError
+from hvd.rules import Rules
+from hvd.targets.select import make_target
+
+
+class Model:
+    """It keeps the stock model alive only where it runs through that model's own forward pass."""
+
+    def __init__(self, stock: Any) -> None:
+        if not isinstance(stock, torch.nn.Module) or not hasattr(stock, "generation_config"):
+            raise HVDError(
+                f"Expected a transformers causal language model, not {type(stock).__name__}; "
+                "load one with AutoModelForCausalLM, or use Decoder.from_pretrained."
+            )
+        loaded: Any = stock
+        self.config = loaded.config.get_text_config()
+        self.generation_config = loaded.generation_config
+        self.dtype: torch.dtype = loaded.dtype
+        self.embedding: torch.Tensor = loaded.get_input_embeddings().weight.detach()
+        self.vocabulary = len(self.embedding)
+        self.target = make_target(loaded)
+
+    def room_after(self, length: int) -> int:
+        """How many tokens can follow. Like `generate`, only a table of positions sets an end."""
+        if getattr(self.config, "rope_parameters", None):
+            return sys.maxsize
+        return context_limit(self.config) + 1 - length
+
+    def rules_for(self, prompt: Sequence[int], max_new_tokens: int) -> Rules:
+        """Checks the request."""
+        if not isinstance(max_new_tokens, int) or max_new_tokens < 1:
+            raise HVDError(f"max_new_tokens is {max_new_tokens!r}; give a whole number from 1 up.")
+        if not prompt:
+            raise HVDError("The prompt is empty; give at least one token.")
+        if len(prompt) > (limit := context_limit(self.config)):
+            raise HVDError(
+                f"The prompt has {len(prompt)} tokens, but the model's context holds {limit}; "
+                "shorten it."
+            )
+        if min(prompt) < 0 or max(prompt) >= self.vocabulary:
+            raise HVDError(
+                f"The prompt has token ids outside 0 to {self.vocabulary - 1}; "
+                "encode it with this model's tokenizer."
+            )
+        most = min(max_new_tokens, self.room_after(len(prompt)))
+        return Rules(self.generation_config, len(prompt), most, self.target.device)
+
+
+def context_limit(config: Any) -> int:
+    return getattr(config, "max_position_embeddings", None) or sys.maxsize

@@ -1,0 +1,59 @@
+"""Methods are policies: each cycle, they decide which draft the target verifies."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from hvd.cache.suffix_cache import Lookup
+from hvd.drafters.interface import Drafting
+from hvd.errors import HVDError
+from hvd.predictor import Predictor
+from hvd.tree import Tree
+
+Method = Literal["greedy", "drafter", "suffix", "frequency_hybrid", "hvd"]
+METHODS: tuple[Method, ...] = get_args(Method)
+
+PAPER_THRESHOLD = 6.0
+DEFAULT_FREQUENCY_THRESHOLD = 1.0
+
+
+@dataclass(frozen=True)
+class Policy:
+    """The cache's draft is verified when its payoff reaches the threshold, else the drafter's."""
+
+    payoff: Callable[[Lookup], float] | None = None  # None: the cache is not used
+    threshold: float = 0.0
+    uses_drafter: bool = False
+
+    def allocate(
+        self, lookup: Lookup | None, drafting: Drafting | None, tokens: Sequence[int], depth: int
+    ) -> Tree:
+        if depth > 0:
+            draft = lookup.draft if lookup else None
+            if lookup and draft and self.payoff and self.payoff(lookup) >= self.threshold:
+                return Tree.chain(tokens[-1], draft[:depth], "cache")
+            if drafting:
+                return drafting.propose(tokens, depth)
+        return Tree.chain(tokens[-1])
+
+
+def make_policy(method: str, predictor: Predictor | None, threshold: float | None = None) -> Policy:
+    if method not in METHODS:
+        raise HVDError(f"Unknown method {method!r}; use one of {', '.join(METHODS)}.")
+    if method == "hvd":
+        if predictor is None:
+            raise HVDError("The method hvd needs a predictor; pass predictor=Predictor.load(DIR).")
+        tuned = predictor.threshold
+        return Policy(predictor.payoff, tuned if threshold is None else threshold, True)
+    if method == "frequency_hybrid":
+        tuned = DEFAULT_FREQUENCY_THRESHOLD
+        if predictor:
+            tuned = predictor.bundle.manifest.frequency_threshold
+        return Policy(_suffix_score, tuned if threshold is None else threshold, True)
+    if threshold is not None:
+        raise HVDError(f"The method {method} has no threshold; use hvd or frequency_hybrid.")
+    return Policy(_suffix_score if method == "suffix" else None, 0.0, method == "drafter")
+
+
+def _suffix_score(lookup: Lookup) -> float:
+    return lookup.score
