@@ -3,13 +3,17 @@
 import zlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from hvd.errors import HVDError, first_line
 from hvd_train.workloads.conversation import BadRow
 from hvd_train.workloads.csv_files import csv_rows
 from hvd_train.workloads.encoding import numbered_lines, open_bytes
 from hvd_train.workloads.json_files import json_rows
-from hvd_train.workloads.rows import Row, check_limits, without_nulls
+from hvd_train.workloads.rows import Row, RowError, check_limits, decoded, without_nulls
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
 _NOT_DATA = {"readme", "license", "licence"}
@@ -35,7 +39,7 @@ def is_json_named(path: Path, stem: str) -> bool:
 
 
 def read_rows(path: Path, wanted: Collection[str] = ()) -> Iterator[Row | BadRow]:
-    """`wanted` are the column names by which to know a table's header."""
+    """`wanted` are the column names by which to know a table's header, or a row."""
     try:
         match _suffix(path):
             case ".parquet":
@@ -45,7 +49,7 @@ def read_rows(path: Path, wanted: Collection[str] = ()) -> Iterator[Row | BadRow
             case ".txt":
                 yield from _text_rows(path, wanted)
             case suffix:
-                yield from json_rows(path, named_lines=suffix != ".json")
+                yield from json_rows(path, wanted, named_lines=suffix != ".json")
     except (OSError, EOFError, UnicodeError, zlib.error) as error:
         raise unreadable(path, error) from None
 
@@ -71,25 +75,38 @@ def _text_rows(path: Path, wanted: Collection[str]) -> Iterator[Row | BadRow]:
     # A spreadsheet's "Unicode text" and many a log are called .txt too.
     if "\t" in first and any(cell.strip().lower() in wanted for cell in first.split("\t")):
         yield from csv_rows(path, wanted)
-    elif first.startswith('{"'):
-        yield from json_rows(path, named_lines=True)
+    elif first.startswith('{"') and first.rstrip().endswith("}"):
+        yield from json_rows(path, wanted, named_lines=True)
     else:
         for number, line in numbered_lines(path):
             if line.strip():
                 yield Row(f"{path}:{number}", {"text": line.rstrip("\n")})
 
 
-def _parquet_rows(path: Path) -> Iterator[Row]:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
+def _parquet_rows(path: Path) -> Iterator[Row | BadRow]:
     try:
         with open_bytes(path) as file:
-            batches = pq.ParquetFile(file).iter_batches(batch_size=64)
+            table = pq.ParquetFile(file)
+            row_type = pa.struct(table.schema_arrow)
+            batches = table.iter_batches(batch_size=64)
             rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="lossy"))
             for number, values in enumerate(rows, 1):
                 source = f"{path} row {number}"
                 check_limits(source, values)
-                yield Row(source, without_nulls(values))
+                try:
+                    yield Row(source, _open_json(without_nulls(values), row_type))
+                except RowError as error:
+                    yield BadRow(source, str(error))
     except pa.ArrowException as error:
         raise unreadable(path, error) from None
+
+
+def _open_json(value: Any, kind: pa.DataType) -> Any:
+    """`datasets` stores objects whose keys vary, such as messages, in Arrow's JSON type."""
+    if isinstance(kind, pa.JsonType):
+        return decoded(value, "a JSON cell")
+    if isinstance(value, dict) and pa.types.is_struct(kind):
+        return {key: _open_json(item, kind.field(key).type) for key, item in value.items()}
+    if isinstance(value, list) and isinstance(kind, pa.ListType | pa.LargeListType):
+        return [_open_json(item, kind.value_type) for item in value]
+    return value

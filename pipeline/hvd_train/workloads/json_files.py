@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Generator, Iterator
+from collections.abc import Collection, Generator, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,9 @@ _DECODER = json.JSONDecoder(strict=False)  # a raw tab inside a string harms nob
 _SEPARATORS = re.compile(r"[\s,]*")
 
 
-def json_rows(path: Path, named_lines: bool) -> Iterator[Row | BadRow]:
+def json_rows(path: Path, wanted: Collection[str], named_lines: bool) -> Iterator[Row | BadRow]:
     """`named_lines` says whether the file's name promises JSON Lines."""
-    return _line_rows(path) if _holds_lines(path, named_lines) else _document_rows(path)
+    return _line_rows(path) if _holds_lines(path, named_lines) else _document_rows(path, wanted)
 
 
 def _holds_lines(path: Path, named_lines: bool) -> bool:
@@ -51,7 +51,7 @@ def _line_rows(path: Path) -> Iterator[Row | BadRow]:
             yield _as_row(source, value)
 
 
-def _document_rows(path: Path) -> Iterator[Row | BadRow]:
+def _document_rows(path: Path, wanted: Collection[str]) -> Iterator[Row | BadRow]:
     with open_text(path) as file:
         text = file.read(MAX_DOCUMENT_CHARS + 1)
     if len(text) > MAX_DOCUMENT_CHARS:
@@ -61,9 +61,10 @@ def _document_rows(path: Path) -> Iterator[Row | BadRow]:
         )
     line, counted = 1, 0
     try:
-        for start, value in _top_level_values(text):
+        for start, value, in_list in _top_level_values(text):
             line, counted = line + text.count("\n", counted, start), start
-            yield from _unwrap(f"{path}:{line}", value)
+            source = f"{path}:{line}"
+            yield from [_as_row(source, value)] if in_list else _unwrap(source, value, wanted)
     except RecursionError:
         raise too_deep(f"{path}:{line}") from None
     except HVDError:
@@ -73,31 +74,31 @@ def _document_rows(path: Path) -> Iterator[Row | BadRow]:
         raise HVDError(f"{source}: not valid JSON ({_complaint(error)}); correct it") from None
 
 
-def _top_level_values(text: str) -> Iterator[tuple[int, Any]]:
-    """Each value with its offset; an outer list is opened so that its items get their own lines."""
+def _top_level_values(text: str) -> Iterator[tuple[int, Any, bool]]:
+    """(offset, value, is a list item). An outer list is opened, to give each item its line."""
     position = _skip(text, 0)
     while position < len(text):
         if text[position] == "[" and not _opens_a_chat(text, position):
             position = yield from _list_items(text, position)
         else:
             value, end = _DECODER.raw_decode(text, position)
-            yield position, value
+            yield position, value, False
             position = end
         position = _skip(text, position)
 
 
-def _list_items(text: str, bracket: int) -> Generator[tuple[int, Any], None, int]:
+def _list_items(text: str, bracket: int) -> Generator[tuple[int, Any, bool], None, int]:
     position = _skip(text, bracket + 1)
     while not text.startswith("]", position):
         value, end = _DECODER.raw_decode(text, position)
-        yield position, value
+        yield position, value, True
         position = _skip(text, end)
     return position + 1
 
 
 def _opens_a_chat(text: str, bracket: int) -> bool:
     """A list of messages is one conversation, not a list of rows."""
-    _, first = next(_list_items(text, bracket), (0, None))
+    first = next((value for _, value, _ in _list_items(text, bracket)), None)
     return isinstance(first, dict) and (
         {"role", "content"} <= first.keys() or {"from", "value"} <= first.keys()
     )
@@ -108,9 +109,10 @@ def _skip(text: str, position: int) -> int:
     return separators.end() if separators else position
 
 
-def _unwrap(source: str, value: Any) -> Iterator[Row | BadRow]:
+def _unwrap(source: str, value: Any, wanted: Collection[str]) -> Iterator[Row | BadRow]:
     """The rows inside {"data": [...]} and its like; any other value is one row."""
-    fields = value.items() if isinstance(value, dict) else ()
+    may_wrap = isinstance(value, dict) and not Row(source, value).present(wanted)
+    fields = value.items() if may_wrap else ()
     wrappers = [key for key, item in fields if fold(key) in _WRAPPERS and isinstance(item, list)]
     if len(wrappers) > 1:
         raise HVDError(f"{source}: {listed(wrappers)} could each hold the rows; keep one")

@@ -9,6 +9,8 @@ from hvd_train.workloads.rows import Row, RowError, as_text
 
 # As seconds this is the year 5138 and as milliseconds 1973, so the two cannot be confused.
 _LARGEST_SECONDS = 1e11
+# Anything before 1973 is some other count, such as a spreadsheet's days.
+_SMALLEST_SECONDS = 1e8
 
 
 def read_group(row: Row, column: str) -> str | None:
@@ -33,10 +35,11 @@ def _epoch_seconds(value: Any) -> float:
     is_compact_date = re.fullmatch(r"(19|20)\d{6}", text)
     if re.fullmatch(r"\d+(\.\d*)?(e\+?\d+)?", text) and not is_compact_date:
         seconds = float(text)
-        if not math.isfinite(seconds):
+        if not _SMALLEST_SECONDS <= seconds < math.inf:
             raise ValueError(text)
         while seconds >= _LARGEST_SECONDS:
             seconds /= 1000
         return seconds
+    text = re.sub(r"^(\d{4})/(\d\d)/", r"\1-\2-", text)
     moment = datetime.fromisoformat(text.upper().replace(" UTC", "Z"))
     return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()

@@ -7,6 +7,7 @@ from hvd.errors import HVDError
 from hvd_train.workloads.conversation import Conversation, Message, Tool, user_message
 from hvd_train.workloads.messages import (
     first_turn,
+    is_role,
     normalise_message,
     normalise_messages,
     normalise_tools,
@@ -49,7 +50,7 @@ def open_request(row: Row) -> Row:
     """A batch file or a proxy's log keeps the request one level down: lift its fields."""
     for key in row.filled(REQUEST_COLUMNS):
         request = _structure_in(row.values[key])
-        if isinstance(request, dict):
+        if isinstance(request, dict) and Row("", request).present(CHAT_COLUMNS + PROMPT_COLUMNS):
             outer = {name: value for name, value in row.values.items() if name != key}
             return open_request(Row(row.source, outer | request))
     return row
@@ -72,6 +73,8 @@ def read_conversation(
         else:
             messages = [user_message("\n\n".join(row.text(key) for key in used))]
 
+    if not workload.format and row.find("instruction") in used:
+        messages = _history(row) + messages
     rest = Row(row.source, {key: value for key, value in row.values.items() if key not in used})
     system = rest.first(*SYSTEM_COLUMNS)
     if system is not None and all(message["role"] != "system" for message in messages):
@@ -103,6 +106,11 @@ def _recognise(row: Row) -> list[str]:
             f"{row.source}: {listed(candidates)} could each hold the prompt; "
             "set the workload's column or format, or keep only one of them"
         )
+    if not chats and row.filled(["content", "text", "message"]) and is_role(row.first("role")):
+        raise HVDError(
+            f"{row.source}: the row is a single message; put each conversation's messages in "
+            "one row, or set the workload's column to read each as a prompt"
+        )
     if candidates:
         return candidates
     if present := row.present(PROMPT_COLUMNS) or row.present(CHAT_COLUMNS):
@@ -127,6 +135,20 @@ def _column_messages(row: Row, key: str) -> list[Message]:
     if isinstance(value, dict):
         return normalise_messages([value])
     return [user_message(as_text(value))]
+
+
+def _history(row: Row) -> list[Message]:
+    """The earlier [prompt, response] pairs that some Alpaca files carry."""
+    pairs = decoded(row.first("history"), "history") or []
+    if not isinstance(pairs, list) or any(
+        not isinstance(pair, list) or len(pair) != 2 for pair in pairs
+    ):
+        raise RowError("history is not a list of [prompt, response] pairs")
+    return [
+        {"role": role, "content": as_text(text)}
+        for pair in pairs
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
 
 
 def _fill(template: str, row: Row) -> str:

@@ -24,6 +24,10 @@ _ROLES = {
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 
 
+def is_role(value: Any) -> bool:
+    return as_text(value).strip().lower() in _ROLES
+
+
 def normalise_messages(value: Any) -> list[Message]:
     """OpenAI or ShareGPT messages, as a list or a JSON string."""
     value = decoded(value, "the list of messages")

@@ -1,5 +1,6 @@
 """A row of any file or dataset, its limits, and the ways it can be unusable."""
 
+import ast
 import json
 import re
 from collections.abc import Iterable
@@ -97,10 +98,12 @@ def decoded(value: Any, what: str) -> Any:
     if not isinstance(value, str):
         return value
     try:
+        if value.startswith("[{'"):  # pandas writes a list into a CSV cell in Python's notation
+            value = json.dumps(ast.literal_eval(value))
         value = json.loads(value)
-    except RecursionError:
+    except (RecursionError, MemoryError):
         raise RowError(f"{what} is nested over {MAX_NESTING} levels deep") from None
-    except ValueError:
+    except (ValueError, SyntaxError, TypeError):
         raise RowError(f"{what} is not valid JSON") from None
     if _measure(value)[0] > MAX_NESTING:
         raise RowError(f"{what} is nested over {MAX_NESTING} levels deep")
