@@ -24,7 +24,7 @@ class Predictor:
         arrays = bundle.arrays(WEIGHTS)
         try:
             self._network = _network(arrays)
-            self._token_classes = np.array(arrays["token_classes"], np.uint8).ravel()
+            self.token_classes = np.array(arrays["token_classes"], np.uint8).ravel()
         except (KeyError, ValueError) as error:
             raise bundle.damaged(f"{WEIGHTS}: {first_line(error)}") from error
 
@@ -40,7 +40,7 @@ class Predictor:
         return self.bundle.manifest.threshold
 
     def payoff(self, lookup: Lookup) -> float:
-        return self.predict(lookup.features(self._token_classes))
+        return self.predict(lookup.features(self.token_classes))
 
     def predict(self, features: Floats) -> float:
         if features.shape != (len(FEATURE_NAMES),):

@@ -68,7 +68,12 @@ def _commit(automaton: Automaton, place: Record, token: int, depth: int) -> None
 
 @kernel
 def start(
-    states: Record, request: Automaton, shared: Automaton, limits: Limits, prompt: Ints, indexed: Place
+    states: Record,
+    request: Automaton,
+    shared: Automaton,
+    limits: Limits,
+    prompt: Ints,
+    indexed: Place,
 ) -> None:
     """The prompt goes into the request's index only; the global one holds outputs."""
     state = states[0]

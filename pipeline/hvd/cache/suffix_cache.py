@@ -38,7 +38,9 @@ class IndexedPrefix:
 class Lookup:
     """One request. After every change it holds the cache's draft for the next position."""
 
-    def __init__(self, prompt: Tokens, prefix: IndexedPrefix, shared: Index, limits: Limits) -> None:
+    def __init__(
+        self, prompt: Tokens, prefix: IndexedPrefix, shared: Index, limits: Limits
+    ) -> None:
         self.output: list[int] = []
         self._request = prefix.index
         self._shared = shared
@@ -48,7 +50,12 @@ class Lookup:
         self._score, self._length, self._tokens = draft["score"], draft["length"], draft["tokens"]
         self._request.make_room(len(prompt) - prefix.length)
         kernels.start(
-            self._state, self._request.automaton, shared.automaton, limits, _as_ints(prompt), prefix.place
+            self._state,
+            self._request.automaton,
+            shared.automaton,
+            limits,
+            _as_ints(prompt),
+            prefix.place,
         )
 
     @property
@@ -98,7 +105,9 @@ class SuffixCache:
         self._rebuild(settings.max_tokens)
 
     @contextmanager
-    def request(self, prompt: Tokens, remember: bool = True, prefix: IndexedPrefix | None = None) -> Iterator[Lookup]:
+    def request(
+        self, prompt: Tokens, remember: bool = True, prefix: IndexedPrefix | None = None
+    ) -> Iterator[Lookup]:
         """The request leaves `prefix` as it found it; without `remember`, the cache too."""
         prefix = prefix or IndexedPrefix(self.settings, len(prompt))
         prefix.index.begin_journal()

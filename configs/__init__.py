@@ -1,0 +1,1 @@
+"""The packaged configs, installed as `hvd_stages.configs`."""

@@ -1,0 +1,40 @@
+# The benchmark run. docs/benchmarks.md says where the prompt files come from.
+target:
+  model: HuggingFaceTB/SmolLM2-360M-Instruct
+  dtype: float32
+
+prompts:
+  root: data
+  test_share: 0.2
+  per_workload: {train: 130, validation: 20, test: 20}
+  workloads:
+    editeval:
+      path: editeval/edit_eval.jsonl
+      format: "{instruction}\n\n```python\n{input}\n```"
+    bfcl: {dataset: bfcl, path: bfcl/hub_layout.jsonl}
+    mbpp: {dataset: mbpp, path: mbpp/test.jsonl}
+    spider: {dataset: spider, path: spider/hub_layout.jsonl}
+    mt_bench: {dataset: mt_bench, path: mt_bench/question.jsonl}
+
+traces:
+  max_new_tokens: 128
+
+cache:
+  max_tokens: 500000
+
+drafter:
+  model: null # Token Recycling
+
+replay:
+  folds: 4
+
+train:
+  learning_rate: 0.001
+  epochs: 20
+
+export:
+  warm_cache: true
+  tuning_tokens: 8192
+
+evaluate:
+  prompts_per_workload: 8

@@ -1,0 +1,90 @@
+# Every stage calls hvd-train, so both share one implementation. Outputs persist: DVC would
+# otherwise delete them first, and a stage could neither resume nor fail without loss.
+stages:
+  prompts:
+    cmd: hvd-train --config configs/${config}.yaml --stage prompts
+    deps:
+      - stages/prompts.py
+      - pipeline/hvd_train/prompts.py
+      - pipeline/hvd_train/turns.py
+      - pipeline/hvd_train/splitting.py
+      - pipeline/hvd_train/workloads
+    params:
+      - configs/${config}.yaml: [target, prompts, traces]
+    outs:
+      - artifacts/${config}/prompts: {persist: true}
+      - artifacts/${config}/.hvd/prompts.json: {persist: true}
+      # Links to the prompt files, through which DVC sees that one has changed.
+      - artifacts/${config}/.hvd/prompt-files: {persist: true, cache: false}
+
+  traces:
+    cmd: hvd-train --config configs/${config}.yaml --stage traces
+    deps:
+      - artifacts/${config}/prompts
+      - stages/traces.py
+      - pipeline/hvd_train/traces.py
+      - pipeline/hvd_train/generation.py
+    params:
+      - configs/${config}.yaml: [target, traces]
+    outs:
+      - artifacts/${config}/traces: {persist: true}
+      - artifacts/${config}/.hvd/traces.json: {persist: true}
+
+  replay:
+    cmd: hvd-train --config configs/${config}.yaml --stage replay
+    deps:
+      - artifacts/${config}/prompts
+      - artifacts/${config}/traces
+      - stages/replay.py
+      - pipeline/hvd_train/replay.py
+    params:
+      - configs/${config}.yaml: [cache, replay]
+    outs:
+      - artifacts/${config}/replay: {persist: true}
+      - artifacts/${config}/.hvd/replay.json: {persist: true}
+
+  train:
+    cmd: hvd-train --config configs/${config}.yaml --stage train
+    deps:
+      - artifacts/${config}/replay
+      - stages/train.py
+      - pipeline/hvd_train/train.py
+      - pipeline/hvd_train/network.py
+    params:
+      - configs/${config}.yaml: [train]
+    outs:
+      - artifacts/${config}/train: {persist: true}
+      - artifacts/${config}/.hvd/train.json: {persist: true}
+
+  export:
+    cmd: hvd-train --config configs/${config}.yaml --stage export
+    deps:
+      - artifacts/${config}/prompts
+      - artifacts/${config}/traces
+      - artifacts/${config}/train
+      - stages/export.py
+      - pipeline/hvd_train/export.py
+      - pipeline/hvd_train/tuning.py
+    params:
+      - configs/${config}.yaml: [target, cache, drafter, export]
+    outs:
+      - artifacts/${config}/export: {persist: true}
+      - artifacts/${config}/.hvd/export.json: {persist: true}
+
+  evaluate:
+    cmd: hvd-train --config configs/${config}.yaml --stage evaluate
+    deps:
+      - artifacts/${config}/prompts
+      - artifacts/${config}/traces
+      - artifacts/${config}/replay
+      - artifacts/${config}/export
+      - stages/evaluate.py
+      - pipeline/hvd_train/evaluate.py
+      - pipeline/hvd_train/timing.py
+    params:
+      - configs/${config}.yaml: [target, evaluate]
+    outs:
+      - artifacts/${config}/evaluate/prompts: {persist: true, cache: false}
+      - artifacts/${config}/.hvd/evaluate.json: {persist: true}
+    metrics:
+      - artifacts/${config}/evaluate/metrics.json: {persist: true, cache: false}

@@ -1,0 +1,2 @@
+# The file in configs/ that `dvc repro` runs.
+config: demo

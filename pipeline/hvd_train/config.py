@@ -1,0 +1,96 @@
+"""One run's settings, a section per stage. docs/configuration.md describes every key."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+from hvd.policies import PAPER_THRESHOLD
+from hvd.settings import CacheSettings, DraftSettings, Settings
+from hvd_train.workloads import Workload
+
+Share = Annotated[float, Field(gt=0, lt=1)]
+Split = Literal["train", "validation", "test"]
+SPLITS: tuple[Split, ...] = ("train", "validation", "test")
+
+
+class TargetConfig(Settings):
+    model: str = Field(min_length=1)
+    revision: str | None = None
+    dtype: Literal["float32", "float16", "bfloat16"] = "float32"
+    device: str = "auto"
+
+
+class PromptsConfig(Settings):
+    workloads: dict[str, Workload] = Field(min_length=1)
+    root: Path = Path()
+    seed: int = 42
+    split_by: Literal["hash", "time"] = "hash"
+    validation_share: Share = 0.15
+    test_share: Share = 0.15
+    per_workload: dict[Split, PositiveInt] = {}
+    max_tokens: PositiveInt | None = None
+    template_options: dict[str, bool | int | str] = {}
+    strict: bool = False
+
+    @model_validator(mode="after")
+    def _leave_training_data(self) -> Self:
+        if self.validation_share + self.test_share >= 1:
+            raise ValueError("validation_share and test_share must add up to less than 1")
+        return self
+
+
+class TracesConfig(Settings):
+    source: Literal["model", "logged"] = "model"
+    max_new_tokens: PositiveInt = 256
+    batch_tokens: PositiveInt = 16_384
+
+
+class ReplayConfig(Settings):
+    folds: int = Field(4, ge=2, le=64)
+
+
+class TrainConfig(Settings):
+    hidden_layers: PositiveInt = 2
+    hidden_size: PositiveInt = 256
+    learning_rate: PositiveFloat = 1e-3
+    batch_size: PositiveInt | None = None
+    epochs: PositiveInt = 20
+    seed: int = Field(42, ge=0, lt=2**32)
+    threshold: PositiveFloat = PAPER_THRESHOLD
+    wandb: Literal["offline", "online", "disabled"] | None = None
+    trainer: dict[str, Any] = {}
+
+
+class Costs(Settings):
+    """In passes of the target over one token."""
+
+    token: NonNegativeFloat
+    drafter: NonNegativeFloat = 0.0
+
+
+class ExportConfig(Settings):
+    warm_cache: bool = True
+    tuning_tokens: PositiveInt = 4096
+    costs: Costs | None = None
+
+
+class EvaluateConfig(Settings):
+    prompts_per_workload: PositiveInt = 20
+    logit_margin: NonNegativeFloat | None = None
+
+
+class Config(Settings):
+    target: TargetConfig
+    prompts: PromptsConfig
+    traces: TracesConfig = TracesConfig()
+    cache: CacheSettings = CacheSettings()
+    drafter: DraftSettings = DraftSettings()
+    replay: ReplayConfig = ReplayConfig()
+    train: TrainConfig = TrainConfig()
+    export: ExportConfig = ExportConfig()
+    evaluate: EvaluateConfig = EvaluateConfig()
+
+    @property
+    def is_logged(self) -> bool:
+        return self.traces.source == "logged"

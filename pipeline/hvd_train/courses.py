@@ -1,0 +1,82 @@
+"""Finds what the cache and the fallback drafter would offer at every position of a trace."""
+
+import time
+from collections.abc import Sequence
+from functools import cache
+
+import torch
+
+from hvd.cache.automaton import Ints
+from hvd.cache.features import Floats
+from hvd.drafters.interface import Drafter
+from hvd.drafters.recycling import TokenRecycling
+from hvd.models import Model
+from hvd.settings import LONGEST_DRAFT
+from hvd.targets.interface import Block, Scores
+from hvd.tree import Tree
+from hvd_train.network import PayoffNetwork
+from hvd_train.quality import SUFFIX_SCORE
+from hvd_train.replay import DRAFT_LENGTH
+from hvd_train.simulation import Course, Offers
+
+_TOKENS_PER_PASS = 128
+
+
+def make_course(
+    workload: str, features: Floats, accepted: Ints, network: PayoffNetwork, fallback: Offers
+) -> Course:
+    scores = features[:, SUFFIX_SCORE].tolist()
+    predicted = network(torch.from_numpy(features)).tolist()
+    return Course(
+        workload,
+        Offers(features[:, DRAFT_LENGTH].astype(int).tolist(), accepted.tolist()),
+        fallback,
+        {"suffix": scores, "frequency_hybrid": scores, "hvd": predicted},
+    )
+
+
+@torch.inference_mode()
+def drafter_offers(
+    model: Model, drafter: Drafter, prompt: list[int], output: list[int]
+) -> tuple[Offers, list[float]]:
+    """Run the real drafter along a trace, feeding it the target's passes over that trace.
+
+    Also returns the seconds that each proposal took. Token Recycling does a little better live,
+    where it learns from rejected drafts as well.
+    """
+    session = model.target.open(1, len(prompt) + len(output), drafter.taps)
+    drafting = drafter.open(remember=False)
+    tokens, unseen = list(prompt), prompt[:-1]
+    offers, seconds = Offers(), []
+    for first in range(0, len(output), _TOKENS_PER_PASS):
+        part = output[first : first + _TOKENS_PER_PASS]
+        logits, hidden = session.verify([Block(unseen, Tree.chain(tokens[-1], part[:-1]))])
+        hidden_row = 0
+        for row, token in enumerate(part):
+            started = time.perf_counter()
+            tree = drafting.propose(tokens, model.room_after(len(tokens)))
+            seconds.append(time.perf_counter() - started)
+            offers.add(tree, output[first + row : first + row + len(tree)])
+
+            block = Block(unseen, Tree.chain(tokens[-1]))
+            tapped = None if hidden is None else hidden[hidden_row : hidden_row + len(block)]
+            drafting.observe(block, Scores(logits[row : row + 1], tapped), [0])
+            hidden_row += len(block)
+            unseen = []
+            tokens.append(token)
+        session.keep([range(len(part))])
+    return offers, seconds
+
+
+class FixedRecycling:
+    """Token Recycling without a model: its table stays as the training logs made it."""
+
+    def __init__(self, drafter: TokenRecycling) -> None:
+        self._tree_after = cache(lambda token: drafter.propose([token], LONGEST_DRAFT))
+
+    def offers(self, last_prompt_token: int, output: Sequence[int]) -> Offers:
+        offers = Offers()
+        for position, root in enumerate([last_prompt_token, *output[:-1]]):
+            tree = self._tree_after(root)
+            offers.add(tree, output[position : position + len(tree)])
+        return offers

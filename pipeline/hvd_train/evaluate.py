@@ -1,0 +1,152 @@
+"""Scores a bundle on the test split: the predictor's quality, and each method's speed."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from hvd.bundle import WEIGHTS
+from hvd.cache.suffix_cache import SuffixCache
+from hvd.policies import PAPER_THRESHOLD, Policy, make_policy
+from hvd.predictor import Predictor
+from hvd_train.config import Config
+from hvd_train.corpus import Trace, read_traces, sample_traces, whole_prompts
+from hvd_train.courses import make_course
+from hvd_train.files import files_in, write_json
+from hvd_train.network import PayoffNetwork
+from hvd_train.quality import predictor_quality
+from hvd_train.replay import replay_traces
+from hvd_train.simulation import CostModel, Course, Tally, simulate
+from hvd_train.states import States
+from hvd_train.timing import Record, Timer, machine
+from hvd_train.traces import LOGS_WARNING
+from hvd_train.tuning import ASSUMED_COSTS, ASSUMED_DRAFT_TOKENS, assumed_fallback
+
+Metrics = dict[str, Any]
+Item = TypeVar("Item")
+
+
+def evaluate_bundle(config: Config, output: Path, bundle: Path) -> None:
+    folder = output / "evaluate"
+    predictor = Predictor.load(bundle)
+    network = PayoffNetwork.load(predictor.bundle.check(WEIGHTS))
+    traces = read_traces(output)
+    test_states = States(output / "replay", "test")
+    records: dict[Path, Record] = {}
+    if config.traces.source == "model":
+        samples = sample_traces(traces, "test", config.evaluate.prompts_per_workload)
+        timer = Timer(config, predictor, policies(predictor))
+        records = timer.records(samples, folder / "prompts")
+        speeds = _measured(config, predictor, list(records.values()))
+    else:
+        speeds = _estimated(config, predictor, network, traces)
+    metrics = {
+        "format_version": 1,
+        "target": {"model": config.target.model, "dtype": config.target.dtype},
+        "synthetic": any(workload.builtin for workload in config.prompts.workloads.values()),
+        "predictor": predictor_quality(network, test_states, config.train.threshold),
+        **speeds,
+    }
+    write_json(folder / "metrics.json", metrics)
+    for stale in set(files_in(folder / "prompts")) - records.keys():
+        stale.unlink()
+
+
+def policies(predictor: Predictor) -> dict[str, Policy]:
+    """The paper's five methods at their tuned thresholds, and its rule at its own."""
+    methods = ("greedy", "drafter", "suffix", "frequency_hybrid", "hvd")
+    tuned = {method: make_policy(method, predictor) for method in methods}
+    return {**tuned, "hvd_tau6": make_policy("hvd", predictor, PAPER_THRESHOLD)}
+
+
+def _measured(config: Config, predictor: Predictor, records: list[Record]) -> Metrics:
+    def summarise(some: Sequence[Record]) -> Metrics:
+        methods = {}
+        for name, policy in policies(predictor).items():
+            runs = [record["methods"][name] for record in some]
+            tally = Tally(
+                sum(len(run["token_ids"]) for run in runs),
+                *(sum(run[key] for run in runs) for key in ("cycles", "cache_cycles", "seconds")),
+            )
+            same = sum(
+                run["token_ids"] == record["methods"]["greedy"]["token_ids"]
+                for run, record in zip(runs, some, strict=True)
+            )
+            methods[name] = {
+                "tokens_per_s": tally.tokens / tally.cost,
+                "ms_per_cycle": 1000 * tally.cost / tally.cycles,
+                "identical_to_greedy": same / len(some),
+                **_cycle_metrics(tally, policy),
+            }
+        for method in methods.values():
+            method["speedup"] = method["tokens_per_s"] / methods["greedy"]["tokens_per_s"]
+        return {"prompts": len(some), "methods": methods}
+
+    return {
+        "estimate": False,
+        "machine": machine(config.target.device),
+        "logit_margin": records[0]["logit_margin"],
+        "largest_logit_gap": max(record["largest_logit_gap"] for record in records),
+        **_by_workload(summarise, records, [record["workload"] for record in records]),
+    }
+
+
+def _estimated(
+    config: Config, predictor: Predictor, network: PayoffNetwork, traces: list[Trace]
+) -> Metrics:
+    manifest = predictor.bundle.manifest
+    warm = predictor.bundle.warm_cache(manifest.target.vocab_size)
+    fallback = assumed_fallback(warm, manifest.drafter)
+    tests = [trace for trace in traces if trace.request.split == "test"]
+    replayed = replay_traces(
+        SuffixCache(manifest.cache, warm.outputs), tests, predictor.token_classes
+    )
+    prompts = whole_prompts(trace.request for trace in tests)
+    courses = []
+    for trace, prompt, (features, accepted) in zip(tests, prompts, replayed, strict=True):
+        offers = fallback.offers(int(prompt[-1]), trace.output.tolist())
+        courses.append(make_course(trace.request.workload, features, accepted, network, offers))
+    assumed = config.export.costs or ASSUMED_COSTS
+    costs = CostModel.linear(assumed.token, assumed.drafter)
+
+    def summarise(some: Sequence[Course]) -> Metrics:
+        methods = {}
+        for name, policy in policies(predictor).items():
+            tally = simulate(some, name.removesuffix("_tau6"), policy.threshold, costs)
+            methods[name] = {
+                **dict.fromkeys(("tokens_per_s", "ms_per_cycle", "identical_to_greedy")),
+                **_cycle_metrics(tally, policy),
+                "speedup": tally.tokens / tally.cost,
+            }
+        return {"prompts": len(some), "methods": methods}
+
+    assumptions = [
+        f"The fallback is Token Recycling with trees of "
+        f"{manifest.drafter.draft_tokens or ASSUMED_DRAFT_TOKENS} tokens, from the bundle's table "
+        "alone.",
+        f"Verifying k draft tokens costs 1 + {assumed.token:g} k passes, and the prompt nothing.",
+        *([LOGS_WARNING] if config.is_logged else []),
+    ]
+    return {
+        "estimate": True,
+        "assumptions": assumptions,
+        **_by_workload(summarise, courses, [course.workload for course in courses]),
+    }
+
+
+def _cycle_metrics(tally: Tally, policy: Policy) -> Metrics:
+    return {
+        "cycles_per_1k": 1000 * tally.cycles / tally.tokens,
+        "mean_accepted": tally.tokens / tally.cycles - 1,
+        "cache_share": tally.cache_cycles / tally.cycles,
+        "threshold": policy.threshold if policy.payoff and policy.uses_drafter else None,
+    }
+
+
+def _by_workload(
+    summarise: Callable[[Sequence[Item]], Metrics], items: Sequence[Item], workloads: Sequence[str]
+) -> Metrics:
+    grouped: dict[str, list[Item]] = {}
+    for item, workload in zip(items, workloads, strict=True):
+        grouped.setdefault(workload, []).append(item)
+    parts = {workload: summarise(some) for workload, some in grouped.items()}
+    return {**summarise(items), "workloads": parts}

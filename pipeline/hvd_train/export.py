@@ -1,0 +1,102 @@
+"""Writes the bundle that a decoder loads."""
+
+import io
+import warnings
+from pathlib import Path
+
+import safetensors.numpy
+import torch
+
+from hvd.bundle import (
+    FORMAT_VERSION,
+    MANIFEST,
+    TORCHSCRIPT,
+    WARM_CACHE,
+    WEIGHTS,
+    Manifest,
+    TargetRecord,
+    WarmCache,
+    file_digest,
+)
+from hvd.cache.features import FEATURE_NAMES
+from hvd.drafters.recycling import Successors
+from hvd.loading import tokenizer_fingerprint
+from hvd.settings import DraftSettings
+from hvd_train.config import Config
+from hvd_train.corpus import read_traces
+from hvd_train.files import files_in, write_json
+from hvd_train.network import PayoffNetwork
+from hvd_train.progress import note
+from hvd_train.replay import token_classes
+from hvd_train.target import hub_commit, portable_name, target_config, target_tokenizer
+from hvd_train.tuning import Tuner
+from hvd_train.warm_cache import warm_outputs, warm_successors
+
+
+def export_bundle(config: Config, output: Path, folder: Path) -> None:
+    tokenizer, target = target_tokenizer(config.target), _target_record(config)
+    network = PayoffNetwork.load(output / "train" / WEIGHTS)
+    classes = token_classes(tokenizer)
+    traces = read_traces(output)
+    warm = WarmCache([], Successors.empty(target.vocab_size))
+    if config.export.warm_cache:
+        outputs = warm_outputs(traces, config.cache.max_tokens)
+        warm = WarmCache(outputs, warm_successors(output, traces, target.vocab_size))
+        (folder / WARM_CACHE).write_bytes(safetensors.numpy.save(warm.arrays()))
+    drafter = _portable_drafter(config.drafter)
+
+    speedups = Tuner(config, network, classes, warm, drafter).speedups(traces)
+    best = {method: max(curve, key=curve.__getitem__) for method, curve in speedups.items()}
+
+    arrays = {name: tensor.numpy() for name, tensor in network.state_dict().items()}
+    (folder / WEIGHTS).write_bytes(safetensors.numpy.save({**arrays, "token_classes": classes}))
+    (folder / TORCHSCRIPT).write_bytes(_torchscript(network))
+    manifest = Manifest(
+        format_version=FORMAT_VERSION,
+        target=target,
+        tokenizer_fingerprint=tokenizer_fingerprint(tokenizer),
+        template_options=config.prompts.template_options,
+        feature_names=list(FEATURE_NAMES),
+        method="hvd",
+        threshold=best["hvd"],
+        frequency_threshold=best["frequency_hybrid"],
+        cache=config.cache,
+        drafter=drafter,
+        contains_user_text=config.export.warm_cache,
+        validation={"simulated_speedup_by_threshold": speedups},
+        sha256={
+            file.relative_to(folder).as_posix(): file_digest(file) for file in files_in(folder)
+        },
+    )
+    write_json(folder / MANIFEST, manifest)
+    note(
+        f"export: validation chose the threshold {best['hvd']:g} for hvd "
+        f"and {best['frequency_hybrid']:g} for frequency_hybrid"
+    )
+    if config.export.warm_cache:
+        note(
+            f"export: {WARM_CACHE} holds the text of the training outputs, which may quote your "
+            "prompts; set export.warm_cache=false to leave it out"
+        )
+
+
+def _target_record(config: Config) -> TargetRecord:
+    target = config.target
+    return TargetRecord(
+        model=portable_name(target.model),
+        revision=hub_commit(target.model, target.revision),
+        dtype=target.dtype,
+        vocab_size=target_config(target).vocab_size,
+    )
+
+
+def _portable_drafter(settings: DraftSettings) -> DraftSettings:
+    return settings.model_copy(update={"model": settings.model and portable_name(settings.model)})
+
+
+def _torchscript(network: PayoffNetwork) -> bytes:
+    file = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r".*torch\.jit.*")  # deprecated, and still wanted
+        torch.jit.save(torch.jit.script(network), file)
+    return file.getvalue()

@@ -1,0 +1,39 @@
+"""Progress and notes, on standard error: a bar on a terminal, and a line now and then in a log."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import MofNCompleteColumn, Progress
+
+_SECONDS_BETWEEN_LINES = 20
+
+Advance = Callable[[int], None]
+
+
+def note(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def progress(label: str, total: int | None, done: int = 0) -> Iterator[Advance]:
+    if sys.stderr.isatty():
+        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+        with Progress(*columns, console=Console(stderr=True), refresh_per_second=1) as bar:
+            task = bar.add_task(escape(label), total=total, completed=done)
+            yield lambda steps: bar.advance(task, steps)
+        return
+
+    last_line = time.monotonic()
+
+    def advance(steps: int) -> None:
+        nonlocal done, last_line
+        done += steps
+        if time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
+            last_line = time.monotonic()
+            note(f"{label}: {done}" + (f"/{total}" if total else ""))
+
+    yield advance

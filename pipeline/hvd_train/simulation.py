@@ -1,0 +1,81 @@
+"""Walks a policy along a known trace, to count and cost its cycles without decoding."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+
+from hvd.settings import LONGEST_DRAFT
+from hvd.tree import Tree
+
+
+@dataclass
+class Offers:
+    """What one draft source offers at each position of a trace."""
+
+    drafted: list[int] = field(default_factory=list)
+    accepted: list[int] = field(default_factory=list)
+
+    def add(self, tree: Tree, continuation: Iterable[int]) -> None:
+        node, accepted = 0, 0
+        for token in continuation:
+            if (child := tree.child(node, token)) is None:
+                break
+            node, accepted = child, accepted + 1
+        self.drafted.append(len(tree) - 1)
+        self.accepted.append(accepted)
+
+
+@dataclass(frozen=True)
+class Course:
+    """One trace, and everything that a policy can meet on it."""
+
+    workload: str
+    cache: Offers
+    fallback: Offers
+    payoffs: dict[str, list[float]]  # by the method that goes by them
+
+
+@dataclass
+class Tally:
+    tokens: int = 0
+    cycles: int = 0
+    cache_cycles: int = 0
+    cost: float = 0.0
+
+
+@dataclass(frozen=True)
+class CostModel:
+    """In any one unit."""
+
+    sizes: Sequence[int]  # numbers of draft tokens, ascending
+    passes: Sequence[float]  # the cost of verifying each
+    drafter: float  # of one proposal
+
+    @classmethod
+    def linear(cls, token: float, drafter: float) -> Self:
+        return cls([0, LONGEST_DRAFT], [1, 1 + token * LONGEST_DRAFT], drafter)
+
+
+def simulate(courses: Iterable[Course], method: str, threshold: float, costs: CostModel) -> Tally:
+    """Mirrors `Policy.allocate`."""
+    uses_drafter = method not in ("greedy", "suffix")
+    passes = np.interp(range(LONGEST_DRAFT + 1), costs.sizes, costs.passes).tolist()
+    tally = Tally()
+    for course in courses:
+        cache, fallback, payoffs = course.cache, course.fallback, course.payoffs.get(method)
+        position, length = 0, len(cache.drafted)
+        while position < length:
+            drafted = accepted = 0
+            if payoffs and cache.drafted[position] and payoffs[position] >= threshold:
+                drafted, accepted = cache.drafted[position], cache.accepted[position]
+                tally.cache_cycles += 1
+            elif uses_drafter:
+                drafted, accepted = fallback.drafted[position], fallback.accepted[position]
+                tally.cost += costs.drafter
+            tally.cycles += 1
+            tally.cost += passes[drafted]
+            position += accepted + 1
+        tally.tokens += length
+    return tally

@@ -1,0 +1,101 @@
+"""Times the real decoder under each method, prompt by prompt, and keeps each prompt's result."""
+
+import json
+import platform
+from collections.abc import Mapping
+from dataclasses import asdict
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hvd.decoder import build_engine, run_request
+from hvd.engine import Engine
+from hvd.loading import pick_device
+from hvd.models import Model
+from hvd.policies import Policy
+from hvd.predictor import Predictor
+from hvd_train.config import Config
+from hvd_train.corpus import Trace
+from hvd_train.exactness import Exactness
+from hvd_train.files import digest, write_json
+from hvd_train.progress import progress
+from hvd_train.target import model_identity, stock_model, target_tokenizer
+
+_WARM_UP_TOKENS = 16
+
+Record = dict[str, Any]  # one prompt's runs
+
+
+def machine(device_name: str) -> dict[str, Any]:
+    device = pick_device(device_name)
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else _processor()
+    return {"device": name, "threads": torch.get_num_threads(), "torch": torch.__version__}
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    for line in info.read_text().splitlines() if info.exists() else ():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+class Timer:
+    def __init__(
+        self, config: Config, predictor: Predictor, policies: Mapping[str, Policy]
+    ) -> None:
+        self._config = config
+        self._predictor = predictor
+        self._policies = policies
+
+    def records(self, samples: list[tuple[Trace, list[int]]], folder: Path) -> dict[Path, Record]:
+        """Results already in `folder` are reused if nothing that decides them has changed."""
+        config, target = self._config, self._config.target
+        conditions = [
+            self._predictor.bundle.manifest,
+            {name: policy.threshold for name, policy in self._policies.items()},
+            [model_identity(target.model, target.revision), target.dtype, machine(target.device)],
+            [config.traces.max_new_tokens, config.evaluate.logit_margin],
+        ]
+        records = {}
+        with progress("evaluate", len(samples)) as advance:
+            for number, (trace, prompt) in enumerate(samples):
+                path = folder / f"{digest([conditions, trace.request.id, prompt])[:24]}.json"
+                try:
+                    records[path] = json.loads(path.read_bytes())
+                except (FileNotFoundError, ValueError):
+                    records[path] = self._time(trace, prompt, number)
+                    write_json(path, records[path])
+                advance(1)
+        return records
+
+    def _time(self, trace: Trace, prompt: list[int], number: int) -> Record:
+        engine, exactness = self._decoder
+        names = list(self._policies)
+        first = number % len(names)  # no method always runs first
+        most = self._config.traces.max_new_tokens
+        results = {
+            name: run_request(engine, prompt, most, self._policies[name], remember=False)
+            for name in names[first:] + names[:first]
+        }
+        outputs = {name: results[name].token_ids for name in names}
+        return {
+            "format_version": 1,
+            "id": trace.request.id,
+            "workload": trace.request.workload,
+            "logit_margin": exactness.margin,
+            "largest_logit_gap": exactness.check(trace.request.id, prompt, outputs),
+            "methods": {
+                name: {"token_ids": outputs[name], **asdict(results[name].stats)} for name in names
+            },
+        }
+
+    @cached_property
+    def _decoder(self) -> tuple[Engine, Exactness]:
+        stock = stock_model(self._config.target)
+        engine = build_engine(Model(stock), target_tokenizer(self._config.target), self._predictor)
+        for policy in self._policies.values():
+            run_request(engine, [0, 1, 2] * 4, _WARM_UP_TOKENS, policy, remember=False)
+        return engine, Exactness(stock, engine.model, self._config.evaluate.logit_margin)

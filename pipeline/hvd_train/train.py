@@ -1,0 +1,137 @@
+"""Trains the payoff predictor on the replayed states."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import lightning
+import numpy as np
+import safetensors.torch
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch import Tensor
+from torch.nn.functional import mse_loss
+
+from hvd.bundle import WEIGHTS
+from hvd.errors import HVDError
+from hvd_train.config import Config, TrainConfig
+from hvd_train.files import write_json
+from hvd_train.network import PayoffNetwork
+from hvd_train.progress import Advance, note, progress
+from hvd_train.quality import (
+    SCORING_BATCH,
+    precision_and_recall,
+    predictor_quality,
+    selection_counts,
+)
+from hvd_train.states import Batch, States
+from hvd_train.trainer import make_trainer
+
+_STEPS_PER_EPOCH = 64
+_SMALLEST_BATCH, _PAPER_BATCH = 64, 65_536
+
+
+class PayoffTraining(lightning.LightningModule):
+    def __init__(self, network: PayoffNetwork, config: TrainConfig) -> None:
+        super().__init__()
+        self.network = network
+        self._config = config
+        self._counts: list[Tensor] = []
+        self.save_hyperparameters(config.model_dump())
+
+    def training_step(self, batch: Batch, index: int) -> Tensor:
+        # Every process draws the same batches and takes its share, so all take as many steps.
+        ranks = self.trainer.world_size
+        mine = slice(self.global_rank % len(batch[1]), None, ranks)
+        features, accepted = batch[0][mine], batch[1][mine]
+        loss = mse_loss(self.network(features), accepted)
+        self.log("train_loss", loss, on_step=False, on_epoch=True, batch_size=len(accepted))
+        return loss
+
+    def validation_step(self, batch: Batch, index: int) -> None:
+        features, accepted = batch
+        predicted = self.network(features)
+        self.log("validation_loss", mse_loss(predicted, accepted), batch_size=len(accepted))
+        self._counts.append(selection_counts(predicted, accepted, self._config.threshold))
+
+    def on_validation_epoch_end(self) -> None:
+        rates = precision_and_recall(*torch.stack(self._counts).sum(0).tolist())
+        self.log_dict({f"validation_{name}": rate for name, rate in rates.items()})
+        self._counts.clear()
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.Adam(self.parameters(), self._config.learning_rate)
+
+
+class _Epochs:
+    """Gives Lightning a new pass over the states each time that it asks."""
+
+    def __init__(self, states: States, size: int, seed: int | None = None) -> None:
+        self._states, self._size = states, size
+        self._shuffle = None if seed is None else np.random.default_rng(seed)
+        self.advance: Advance = _ignore
+
+    def __iter__(self) -> Iterator[Batch]:
+        for batch in self._states.batches(self._size, self._shuffle):
+            yield batch
+            self.advance(len(batch[1]))
+
+
+def _ignore(steps: int) -> None:
+    pass
+
+
+def scaled_batch_size(states: int) -> int:
+    """The paper's batch would give small data a handful of steps in all."""
+    return min(_PAPER_BATCH, max(_SMALLEST_BATCH, states // _STEPS_PER_EPOCH))
+
+
+def train_predictor(config: Config, output: Path, folder: Path) -> None:
+    settings = config.train
+    training, validation = (
+        States(output / "replay", "train"),
+        States(output / "replay", "validation"),
+    )
+    count = _count_states(training, validation, settings.threshold)
+
+    lightning.seed_everything(settings.seed, verbose=False)
+    network = PayoffNetwork(settings.hidden_layers, settings.hidden_size)
+    network.fit_scaling(features for features, _ in training.blocks())
+    module = PayoffTraining(network, settings)
+    best = ModelCheckpoint(folder, "best", "validation_loss", save_weights_only=True)
+    epochs = _Epochs(training, settings.batch_size or scaled_batch_size(count), settings.seed)
+    options = {"max_epochs": settings.epochs, "callbacks": [best], **settings.trainer}
+    with (
+        make_trainer(config, folder, "predictor", options) as trainer,
+        progress("train", count * settings.epochs) as epochs.advance,
+    ):
+        trainer.fit(module, epochs, _Epochs(validation, SCORING_BATCH))
+    if best.best_model_score is None or not best.best_model_score.isfinite():
+        raise HVDError("Training diverged; lower train.learning_rate.")
+
+    checkpoint = torch.load(folder / "best.ckpt", "cpu", weights_only=True)
+    module.cpu().load_state_dict(checkpoint["state_dict"])
+    safetensors.torch.save_file(network.state_dict(), folder / WEIGHTS)
+    quality = predictor_quality(network, validation, settings.threshold)
+    write_json(
+        folder / "metrics.json",
+        {"format_version": 1, "best_epoch": checkpoint["epoch"], "validation": quality},
+    )
+    note(
+        f"train: on validation, precision {quality['precision']:.2f} and recall "
+        f"{quality['recall']:.2f} at {settings.threshold:g} accepted tokens"
+    )
+
+
+def _count_states(training: States, validation: States, threshold: float) -> int:
+    count = paying = 0
+    for _, labels in training.blocks():
+        count += len(labels)
+        paying += int((labels >= threshold).sum())
+    if not paying:
+        raise HVDError(
+            f"No positive labels: no cache draft in the training traces has {threshold:g} tokens "
+            "accepted; add prompts, raise traces.max_new_tokens or lower train.threshold."
+        )
+    if not any(len(labels) for _, labels in validation.blocks()):
+        raise HVDError("Too little data: the validation traces meet no cache draft; add prompts.")
+    return count

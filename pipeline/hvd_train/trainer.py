@@ -1,0 +1,83 @@
+"""A Lightning trainer that logs to CSV and wandb, and never asks or phones anyone."""
+
+import logging
+import netrc
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import lightning
+import torch
+import wandb
+from lightning.fabric.utilities.warnings import PossibleUserWarning
+from lightning.pytorch.loggers import CSVLogger, Logger, WandbLogger
+
+from hvd.errors import HVDError, first_line
+from hvd_train.config import Config
+from hvd_train.progress import note
+
+
+@contextmanager
+def make_trainer(
+    config: Config, folder: Path, job: str, options: Mapping[str, Any]
+) -> Iterator[lightning.Trainer]:
+    """Logs go to `folder`, and wandb's files to `wandb/` beside it."""
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    loggers: list[Logger] = [CSVLogger(folder, name="", version="")]
+    if (mode := _wandb_mode(config)) != "disabled":
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        settings = wandb.Settings(silent=True, console="off", x_disable_stats=True)
+        project = os.environ.get("WANDB_PROJECT", "hvd")
+        loggers.append(
+            WandbLogger(
+                save_dir=folder.parent, project=project, job_type=job, mode=mode, settings=settings
+            )
+        )
+    defaults = {
+        "logger": loggers,
+        "default_root_dir": folder,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+        "num_sanity_val_steps": 0,
+        "use_distributed_sampler": False,
+        **_placement(config.target.device),
+    }
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", PossibleUserWarning)
+        warnings.filterwarnings("ignore", module="lightning")
+        try:
+            trainer = lightning.Trainer(**{**defaults, **options})
+        except Exception as error:  # Lightning checks its arguments with several kinds
+            raise HVDError(
+                f"Lightning refuses the trainer's options ({first_line(error)}); correct them."
+            ) from error
+        try:
+            yield trainer
+        finally:
+            wandb.finish()
+
+
+def _placement(name: str) -> dict[str, Any]:
+    if name == "auto":
+        return {"accelerator": "cuda" if torch.cuda.is_available() else "cpu", "devices": 1}
+    device = torch.device(name)
+    return {"accelerator": device.type, "devices": [device.index] if device.index else 1}
+
+
+def _wandb_mode(config: Config) -> str:
+    mode = config.train.wandb or os.environ.get("WANDB_MODE") or "offline"
+    if mode not in ("offline", "disabled") and not _has_wandb_key():
+        note("wandb has no API key, so it logs offline; run `wandb login` to log online.")
+        return "offline"
+    return mode
+
+
+def _has_wandb_key() -> bool:
+    with suppress(OSError, netrc.NetrcParseError):
+        if any("wandb" in host for host in netrc.netrc(os.environ.get("NETRC")).hosts):
+            return True
+    return bool(os.environ.get("WANDB_API_KEY"))

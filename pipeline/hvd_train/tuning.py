@@ -1,0 +1,130 @@
+"""Chooses each hybrid's threshold, by simulating it on the validation traces."""
+
+import statistics
+import time
+from dataclasses import dataclass, replace
+
+import torch
+
+from hvd.bundle import WarmCache
+from hvd.cache.features import TokenClasses
+from hvd.cache.suffix_cache import SuffixCache
+from hvd.drafters.recycling import TokenRecycling
+from hvd.drafters.select import make_drafter
+from hvd.models import Model
+from hvd.settings import DraftSettings
+from hvd.targets.interface import Block, Drafts
+from hvd.tree import Tree
+from hvd_train.config import Config, Costs
+from hvd_train.corpus import Trace, sample_traces
+from hvd_train.courses import FixedRecycling, drafter_offers, make_course
+from hvd_train.network import PayoffNetwork
+from hvd_train.progress import progress
+from hvd_train.simulation import CostModel, Course, Offers, simulate
+from hvd_train.target import stock_model, target_tokenizer
+
+THRESHOLDS = (0, 0.25, 0.5, 0.75, 1, 1.25, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 12, 16)
+
+# Without weights nothing can be timed, so logs assume a GPU's costs and a tree to suit them.
+ASSUMED_COSTS = Costs(token=0.002)
+ASSUMED_DRAFT_TOKENS = 63
+
+_TIMED_SIZES = (0, 1, 3, 7, 15, 31, 63)
+_TIMING_ROUNDS = 7
+_LEAST_TRACES = 8  # so that one long trace cannot use up the budget
+_MOST_TRACES = 1024
+
+
+@dataclass(frozen=True)
+class Tuner:
+    config: Config
+    network: PayoffNetwork
+    token_classes: TokenClasses
+    warm: WarmCache
+    drafter: DraftSettings
+
+    def speedups(self, traces: list[Trace]) -> dict[str, dict[float, float]]:
+        """For each hybrid and threshold, the simulated speed-up over greedy."""
+        samples = self._samples(traces)
+        has_model = self.config.traces.source == "model"
+        offers, costs = self._with_model(samples) if has_model else self._without_model(samples)
+        courses = self._courses(samples, offers)
+        greedy = simulate(courses, "greedy", 0, costs).cost
+        thresholds = sorted({*map(float, THRESHOLDS), self.config.train.threshold})
+        return {
+            method: {at: greedy / simulate(courses, method, at, costs).cost for at in thresholds}
+            for method in ("frequency_hybrid", "hvd")
+        }
+
+    def _samples(self, traces: list[Trace]) -> list[tuple[Trace, list[int]]]:
+        budget = self.config.export.tuning_tokens
+        each = max(1, budget // max(_LEAST_TRACES, len(self.config.prompts.workloads)))
+        samples = []
+        for trace, prompt in sample_traces(traces, "validation", _MOST_TRACES):
+            if budget <= 0:
+                break
+            samples.append((replace(trace, output=trace.output[:each]), prompt))
+            budget -= min(each, len(trace.output))
+        return samples
+
+    def _with_model(self, samples: list[tuple[Trace, list[int]]]) -> tuple[list[Offers], CostModel]:
+        model = Model(stock_model(self.config.target))
+        if model.target.drafts == Drafts.NONE:
+            return self._without_model(samples)
+        tokenizer = target_tokenizer(self.config.target)
+        drafter = make_drafter(self.drafter, model, tokenizer, self.warm.successors)
+        offers, seconds = [], []
+        with progress("export (tuning thresholds)", len(samples)) as advance:
+            for trace, prompt in samples:
+                offered, took = drafter_offers(model, drafter, prompt, trace.output.tolist())
+                offers.append(offered)
+                seconds += took
+                advance(1)
+        if given := self.config.export.costs:
+            return offers, CostModel.linear(given.token, given.drafter)
+        typical = sorted((prompt for _, prompt in samples), key=len)[len(samples) // 2]
+        return offers, measure_costs(model, typical, statistics.median(seconds))
+
+    def _without_model(
+        self, samples: list[tuple[Trace, list[int]]]
+    ) -> tuple[list[Offers], CostModel]:
+        fallback = assumed_fallback(self.warm, self.drafter)
+        offers = [fallback.offers(prompt[-1], trace.output.tolist()) for trace, prompt in samples]
+        costs = self.config.export.costs or ASSUMED_COSTS
+        return offers, CostModel.linear(costs.token, costs.drafter)
+
+    def _courses(
+        self, samples: list[tuple[Trace, list[int]]], offers: list[Offers]
+    ) -> list[Course]:
+        cache = SuffixCache(self.config.cache, self.warm.outputs)
+        courses = []
+        for (trace, prompt), fallback in zip(samples, offers, strict=True):
+            with cache.request(prompt, remember=False) as lookup:
+                features, accepted = lookup.replay(trace.output, self.token_classes)
+            workload = trace.request.workload
+            courses.append(make_course(workload, features, accepted, self.network, fallback))
+        return courses
+
+
+def assumed_fallback(warm: WarmCache, settings: DraftSettings) -> FixedRecycling:
+    draft_tokens = settings.draft_tokens or ASSUMED_DRAFT_TOKENS
+    return FixedRecycling(TokenRecycling(warm.successors, draft_tokens))
+
+
+@torch.inference_mode()
+def measure_costs(model: Model, prompt: list[int], drafter_seconds: float) -> CostModel:
+    """Time the target's pass at each size in turn, so that a slow moment hits them all alike."""
+    session = model.target.open(1, len(prompt) + _TIMED_SIZES[-1] + 1)
+    root = prompt[-1]
+    session.verify([Block(prompt[:-1], Tree.chain(root))])
+    session.keep([[0]])
+    sizes = [size for size in _TIMED_SIZES if size < model.room_after(len(prompt))]
+    seconds: dict[int, list[float]] = {size: [] for size in sizes}
+    for _ in range(_TIMING_ROUNDS):
+        for size in sizes:
+            session.rewind(1)
+            started = time.perf_counter()
+            session.verify([Block([], Tree.chain(root, [root] * size))]).logits.argmax(-1).tolist()
+            seconds[size].append(time.perf_counter() - started)
+            session.keep([[0]])
+    return CostModel(sizes, [statistics.median(seconds[size]) for size in sizes], drafter_seconds)

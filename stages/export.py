@@ -1,0 +1,23 @@
+"""prompts/, traces/, train/ -> export/"""
+
+from pathlib import Path
+
+from hvd_train.config import Config
+from hvd_train.export import export_bundle
+from hvd_train.files import atomic_folder
+from hvd_train.target import model_identity
+
+from .stage import Stage
+
+
+def settings(config: Config) -> object:
+    drafter = config.drafter.model and model_identity(config.drafter.model)
+    return [config.target, config.cache, config.drafter, drafter, config.export]
+
+
+def run(config: Config, output: Path) -> None:
+    with atomic_folder(output / "export") as folder:
+        export_bundle(config, output, folder)
+
+
+STAGE = Stage("export", ("prompts", "traces", "train"), settings, run)

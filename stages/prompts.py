@@ -1,0 +1,45 @@
+"""Workloads -> prompts/"""
+
+import platform
+from contextlib import suppress
+from pathlib import Path
+
+from hvd.bundle import file_digest
+from hvd.errors import HVDError
+from hvd_train.config import Config
+from hvd_train.files import atomic_folder
+from hvd_train.prompts import prompt_limit, write_prompts
+from hvd_train.target import tokenizer_identity
+from hvd_train.workloads import workload_files
+
+from .stage import STATE, Stage
+
+
+def _files(config: Config) -> list[Path]:
+    workloads = config.prompts.workloads.values()
+    return [file for each in workloads for file in workload_files(each, config.prompts.root)]
+
+
+def settings(config: Config) -> object:
+    contents = [file_digest(file) for file in _files(config)]
+    tokenizer = tokenizer_identity(config.target)
+    # The synthetic edit tasks come from the standard library's source.
+    if any(workload.builtin == "edit" for workload in config.prompts.workloads.values()):
+        contents.append(platform.python_version())
+    return [config.prompts, contents, tokenizer, prompt_limit(config), config.is_logged]
+
+
+def run(config: Config, output: Path) -> None:
+    files = [file.resolve() for file in _files(config)]
+    with atomic_folder(output / "prompts") as folder:
+        for file in files:
+            if file.is_relative_to(output.resolve() / "prompts"):
+                raise HVDError(f"{file} lies in a folder that this stage replaces; move it.")
+        write_prompts(config, folder)
+    # dvc.yaml cannot list the files that a config names. DVC sees edits through these links.
+    with atomic_folder(output / STATE / "prompt-files") as links, suppress(OSError):
+        for number, file in enumerate(files):
+            (links / f".{number}").symlink_to(file)
+
+
+STAGE = Stage("prompts", (), settings, run)

@@ -1,0 +1,17 @@
+"""prompts/, traces/ -> replay/"""
+
+from pathlib import Path
+
+from hvd_train.config import Config
+from hvd_train.files import atomic_folder
+from hvd_train.replay import write_replay
+
+from .stage import Stage
+
+
+def run(config: Config, output: Path) -> None:
+    with atomic_folder(output / "replay") as folder:
+        write_replay(config, output, folder)
+
+
+STAGE = Stage("replay", ("prompts", "traces"), lambda config: [config.cache, config.replay], run)

@@ -1,0 +1,82 @@
+"""What a stage is, and how a run decides which ones to run."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from hvd.errors import HVDError
+from hvd_train.config import Config
+from hvd_train.files import digest, files_in, folder_digest, recover_folder, write_json
+from hvd_train.progress import note
+
+STATE = ".hvd"  # in the output folder: stamps, the lock and retired traces
+
+
+@dataclass(frozen=True)
+class Stage:
+    """It writes the folder of its own name."""
+
+    name: str
+    reads: tuple[str, ...]
+    settings: Callable[[Config], object]  # all else that decides its output
+    run: Callable[[Config, Path], None]
+
+
+def run_stages(stages: Sequence[Stage], config: Config, output: Path, forced: str | None) -> None:
+    """Run each stage whose output is missing, changed or stale, and `forced` in any case.
+
+    A stamp records the digests of what a stage read and wrote, so a stage that writes the same
+    again leaves later ones fresh.
+    """
+    written: dict[str, str] = {}
+    with _own(output, stages):
+        for stage in stages:
+            folder, stamp = output / stage.name, output / STATE / f"{stage.name}.json"
+            recover_folder(folder)
+            read = digest([stage.settings(config), [written[name] for name in stage.reads]])
+            written[stage.name] = folder_digest(folder)
+            if stage.name != forced and _read_stamp(stamp) == _stamp(read, written[stage.name]):
+                if not forced:
+                    note(f"{stage.name}: up to date")
+                continue
+            stage.run(config, output)
+            written[stage.name] = folder_digest(folder)
+            write_json(stamp, _stamp(read, written[stage.name]))
+
+
+def _stamp(read: str, wrote: str) -> object:
+    return {"format_version": 1, "read": read, "wrote": wrote}
+
+
+def _read_stamp(path: Path) -> object:
+    try:
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+@contextmanager
+def _own(output: Path, stages: Sequence[Stage]) -> Iterator[None]:
+    if not (output / STATE).is_dir():
+        for stage in stages:
+            if files_in(output / stage.name):
+                raise HVDError(
+                    f"{output / stage.name} holds files, and {output} has no {STATE} folder to "
+                    "show that they are hvd-train's; choose another --output."
+                )
+        (output / STATE).mkdir(parents=True, exist_ok=True)
+    lock = FileLock(output / STATE / "lock", timeout=0)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise HVDError(
+            f"Another run is writing to {output}; wait for it, or choose another --output."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()

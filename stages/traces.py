@@ -1,0 +1,7 @@
+"""prompts/ -> traces/"""
+
+from hvd_train.traces import trace_settings, write_traces
+
+from .stage import Stage
+
+STAGE = Stage("traces", ("prompts",), trace_settings, write_traces)

@@ -1,0 +1,35 @@
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from runs import hvd_train, write_config
+from tiny import save_tiny
+
+torch.set_num_threads(1)  # tiny models only lose time to more
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def finished(tmp_path_factory, model_folder):
+    """A whole run on the tiny model. Read only."""
+    folder = tmp_path_factory.mktemp("run")
+    config, output = write_config(folder, model_folder), folder / "out"
+    result = hvd_train(config, output)
+    return SimpleNamespace(config=config, output=output, bundle=output / "export", result=result)
+
+
+@pytest.fixture
+def output(finished, tmp_path):
+    """A copy of that run, to change."""
+    return shutil.copytree(finished.output, tmp_path / "out", symlinks=True)

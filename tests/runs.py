@@ -1,0 +1,75 @@
+"""Runs the commands as a user would, and reads what they wrote."""
+
+import json
+import random
+
+import polars as pl
+import yaml
+from typer.testing import CliRunner
+
+from hvd.cli import app as hvd_app
+from hvd_stages.cli import app as train_app
+
+WORDS = ["red", "green", "blue", "cat", "dog", "runs", "sleeps", "under", "over", "table", "SELECT"]
+
+
+def sentences(count, seed=0):
+    rng = random.Random(seed)
+    return [f"{n} " + " ".join(rng.choices(WORDS, k=rng.randint(3, 9))) for n in range(count)]
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def write_config(folder, model, prompts=None):
+    prompts = prompts or write_jsonl(folder / "rows.jsonl", [{"prompt": s} for s in sentences(60)])
+    config = {
+        "target": {"model": str(model), "device": "cpu"},
+        "prompts": {"workloads": {"words": {"path": str(prompts)}}},
+        "traces": {"max_new_tokens": 48, "batch_tokens": 1500},
+        "cache": {"max_tokens": 100_000},
+        "drafter": {"model": None},
+        "replay": {"folds": 3},
+        "train": {"epochs": 3, "hidden_size": 32, "wandb": "disabled"},
+        "export": {"tuning_tokens": 200, "costs": {"token": 0.02}},
+        "evaluate": {"prompts_per_workload": 3},
+    }
+    path = folder / "tiny.yaml"
+    path.write_text(yaml.safe_dump(config))
+    return path
+
+
+def hvd(*arguments, **options):
+    return CliRunner().invoke(hvd_app, list(map(str, arguments)), catch_exceptions=False, **options)
+
+
+def hvd_train(config, output, *arguments, succeeds=True):
+    arguments = ["--config", config, "--output", output, *arguments]
+    result = CliRunner().invoke(train_app, list(map(str, arguments)), catch_exceptions=False)
+    assert (result.exit_code == 0) == succeeds, result.output
+    return result
+
+
+def error_of(result):
+    """The one line that a failed command ends with."""
+    assert result.exit_code == 1
+    *earlier, last = result.stderr.splitlines()
+    assert last.startswith("Error: ")
+    assert not any(line.startswith(("Error", "Traceback")) for line in earlier)
+    return last
+
+
+def fresh_stages(result):
+    lines = result.stderr.splitlines()
+    return [line.partition(":")[0] for line in lines if line.endswith(": up to date")]
+
+
+def table(output, stage):
+    rows = pl.read_parquet(output / stage / "*.parquet")
+    return rows.sort("id", "position") if stage == "replay" else rows.sort("id")
+
+
+def metrics_of(output):
+    return json.loads((output / "evaluate" / "metrics.json").read_text())

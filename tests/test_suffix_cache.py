@@ -1,0 +1,135 @@
+import random
+
+import numpy as np
+import pytest
+
+from hvd.cache.features import FEATURE_NAMES, classify_tokens
+from hvd.cache.suffix_cache import IndexedPrefix, SuffixCache
+from hvd.settings import CacheSettings
+from naive_cache import NaiveCache
+
+CLASSES = classify_tokens([" ", "\n", "(", ",", "word", ".", "x", "y"])
+
+
+def repetitive(rng, length, alphabet, earlier=()):
+    """Random tokens, mixed with copies of what came before."""
+    tokens = list(earlier)
+    while len(tokens) < len(earlier) + length:
+        if tokens and rng.random() < 0.3:
+            start = rng.randrange(len(tokens))
+            tokens += tokens[start : start + rng.randint(2, 90)]
+        else:
+            tokens.append(rng.randrange(alphabet))
+    return tokens[len(earlier) :][:length]
+
+
+def named(features):
+    return dict(zip(FEATURE_NAMES, features.tolist(), strict=True))
+
+
+def replayed(cache, prompt, output, prefix=None):
+    with cache.request(prompt, remember=False, prefix=prefix) as lookup:
+        return lookup.replay(np.array(output, np.int32), CLASSES)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_equals_the_naive_cache_through_evictions(seed):
+    rng = random.Random(seed)
+    settings = CacheSettings(
+        max_depth=rng.choice([2, 5, 12, 64]),
+        max_draft_tokens=rng.choice([3, 64, 64]),
+        factor=rng.choice([0.5, 1, 1, 4]),
+        offset=rng.choice([-1, 0, 0, 3]),
+        min_probability=rng.choice([0, 0.1, 0.1, 0.4]),
+        max_tokens=rng.choice([0, 40, 90]),
+    )
+    alphabet = rng.choice([1, 2, 3, 8])
+    cache, naive, seen = SuffixCache(settings), NaiveCache(settings), []
+    for _ in range(8):
+        prompt = repetitive(rng, rng.randint(1, 70), alphabet, seen)
+        output = repetitive(rng, rng.randint(15, 30), alphabet, seen + prompt)
+        seen += output
+        remember = rng.random() < 0.8
+        with cache.request(prompt, remember) as lookup:
+            while (done := len(lookup.output)) < len(output):
+                match = named(lookup.features(CLASSES))["match_length"]
+                assert (lookup.score, lookup.draft, match) == naive.look_up(prompt, output[:done])
+                lookup.extend(output[done : done + rng.randint(1, 6)])
+        if remember:
+            naive.finish(output)
+        assert [stored.tolist() for stored in cache.outputs] == naive.outputs
+
+
+def test_a_copy_is_drafted_as_far_as_it_has_matched():
+    with SuffixCache(CacheSettings()).request([*range(40), 0, 1, 2, 3]) as lookup:
+        assert lookup.draft == [4, 5, 6, 7]
+        assert lookup.score == 4 * 0.5  # the context's own end counts as an occurrence
+
+
+def test_the_global_index_holds_outputs_and_not_prompts():
+    cache = SuffixCache(CacheSettings())
+    with cache.request([1, 2, 3]) as lookup:
+        lookup.extend([7, 8, 9])
+    with cache.request([1, 2]) as lookup:
+        assert lookup.draft == []
+    with cache.request([7, 8]) as lookup:
+        assert lookup.draft == [9]
+
+
+def test_memory_stays_bounded():
+    rng = random.Random(0)
+    cache = SuffixCache(CacheSettings(max_tokens=2000))
+    for _ in range(300):
+        with cache.request([1]) as lookup:
+            lookup.extend(repetitive(rng, 100, 50))
+        assert sum(map(len, cache.outputs)) <= 2000
+        assert sum(part.nbytes for part in cache._index.automaton) < 300 * 2000
+
+
+def test_a_forgotten_request_leaves_no_trace_even_if_the_index_had_to_grow():
+    rng = random.Random(1)
+    warm = [repetitive(rng, 50, 4) for _ in range(5)]
+    used, untouched = SuffixCache(CacheSettings(), warm), SuffixCache(CacheSettings(), warm)
+    replayed(used, [1], repetitive(rng, 5000, 4))
+    output = repetitive(rng, 200, 4)
+    np.testing.assert_equal(replayed(used, [2], output), replayed(untouched, [2], output))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_features_at_a_position_ignore_all_tokens_from_there_on(seed):
+    rng = random.Random(seed)
+    cache = SuffixCache(CacheSettings(), [repetitive(rng, 60, 6) for _ in range(4)])
+    prompt = repetitive(rng, 50, 6)
+    output = repetitive(rng, 80, 6, prompt)
+    features, accepted = replayed(cache, prompt, output)
+    assert accepted.max() > 2
+    for position in range(len(output)):
+        other_future = [7] * rng.randint(1, 120)
+        changed, _ = replayed(cache, prompt, output[:position] + other_future)
+        np.testing.assert_equal(changed[: position + 1], features[: position + 1])
+
+
+def test_labels_and_features_of_a_worked_example():
+    prompt, output = [4, 2, 0, 3, 1, 6, 7, 4, 2, 0], [3, 1, 5, 4]
+    features, accepted = replayed(SuffixCache(CacheSettings()), prompt, output)
+    assert accepted.tolist() == [2, 1, 0, 0]
+    first, third, last = named(features[0]), named(features[2]), named(features[3])
+    assert (first["match_length"], first["draft_length"], first["from_request"]) == (3, 3, 1)
+    assert (first["first_delimiter"], first["first_line_break"]) == (1, 0)
+    assert first["share_line_break"] == pytest.approx(1 / 3)
+    assert (third["open_accepted"], third["last_accepted"], third["hit_streak"]) == (2, 0, 2)
+    assert (last["open_accepted"], last["last_accepted"], last["hit_streak"]) == (0, 2, 0)
+    assert (last["prompt_length"], last["generated_length"]) == (10, 3)
+
+
+def test_a_shared_prefix_gives_what_indexing_the_whole_prompt_gives():
+    rng = random.Random(2)
+    cache, prefix = SuffixCache(CacheSettings()), IndexedPrefix(CacheSettings(), 1)
+    prompt = []
+    for _ in range(6):
+        prompt += repetitive(rng, 300, 5, prompt)
+        prefix.extend(prompt[prefix.length : -10])
+        output = repetitive(rng, 60, 5, prompt)
+        np.testing.assert_equal(
+            replayed(cache, prompt, output, prefix), replayed(cache, prompt, output)
+        )

@@ -1,0 +1,96 @@
+import random
+
+import pytest
+import torch
+
+from hvd.targets import lean, linear
+from hvd.targets.interface import Block, Drafts
+from hvd.targets.lean import LeanTarget
+from hvd.targets.select import make_target
+from hvd.targets.stock import StockTarget
+from hvd.tree import Tree
+from tiny import tiny_model
+
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 16,
+}
+LEAN = [
+    ("llama", {}),
+    ("llama", {"rope_parameters": LLAMA3_ROPE, "attention_bias": True, "mlp_bias": True}),
+    ("llama", {"head_dim": 32, "tie_word_embeddings": True}),
+    ("qwen2", {}),
+    ("qwen3", {"head_dim": 32}),
+]
+
+
+def random_tree(rng, root, size):
+    parents = [-1] + [rng.randrange(node) for node in range(1, size)]
+    return Tree([root, *rng.sample(range(200), size - 1)], parents)
+
+
+def path_to(tree, node):
+    return [*path_to(tree, tree.parents[node]), node] if node >= 0 else []
+
+
+@torch.inference_mode()
+def assert_verifies_like_a_plain_pass(target, model, taps=(1, 0), atol=2e-5):
+    rng = random.Random(0)
+    session = target.open(1, 4, taps)  # too small, so that it has to grow
+    tokens = rng.choices(range(200), k=23)
+    for _ in range(6):
+        tree = random_tree(rng, tokens[-1], rng.randint(1, 12))
+        block = Block(tokens[session.lengths[0] : -1], tree)
+        logits, hidden = session.verify([block])
+        assert len(hidden) == len(block)
+        for node in range(len(tree)):
+            ids = tokens[:-1] + [tree.tokens[step] for step in path_to(tree, node)]
+            plain = model(torch.tensor([ids], device=model.device), output_hidden_states=True)
+            tapped = torch.cat([plain.hidden_states[layer][0, -1] for layer in taps])
+            torch.testing.assert_close(logits[node], plain.logits[0, -1], atol=atol, rtol=0)
+            torch.testing.assert_close(hidden[len(block.unseen) + node], tapped, atol=atol, rtol=0)
+        path = path_to(tree, rng.randrange(len(tree)))
+        session.keep([path])
+        tokens += [*(tree.tokens[node] for node in path[1:]), rng.randrange(200)]
+
+
+@pytest.mark.parametrize(("family", "changes"), LEAN)
+@pytest.mark.parametrize("packed", [True, False])
+def test_the_lean_pass_scores_trees_and_rolls_back(family, changes, packed, monkeypatch):
+    if not packed:
+        monkeypatch.setattr(linear, "_can_pack", lambda dtype: False)
+    monkeypatch.setattr(lean, "PROMPT_CHUNK", 7)
+    model = tiny_model(family, **changes)
+    target = make_target(model)
+    assert isinstance(target, LeanTarget)
+    assert_verifies_like_a_plain_pass(target, model)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "phi"])
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_a_models_own_pass_scores_trees_and_rolls_back(family, attention):
+    model = tiny_model(family, attention=attention)
+    target = make_target(model)
+    assert isinstance(target, StockTarget)
+    assert target.drafts == Drafts.TREES
+    assert_verifies_like_a_plain_pass(target, model)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_takes_the_lean_pass(dtype):
+    assert isinstance(make_target(tiny_model().to(dtype)), LeanTarget)
+
+
+def test_a_changed_model_fails_the_check_and_uses_its_own_pass():
+    model = tiny_model()
+    model.model.layers[0].mlp.act_fn = torch.nn.Tanh()
+    with pytest.warns(UserWarning, match="fast path disagrees"):
+        assert isinstance(make_target(model), StockTarget)
+
+
+def test_a_sliding_window_takes_chains_only():
+    assert make_target(tiny_model("mistral", sliding_window=6)).drafts == Drafts.CHAINS

@@ -1,0 +1,66 @@
+"""Tiny random models and a tokenizer, made on the spot."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+CHATML = (
+    "{% for message in messages %}"
+    "{{ '<start>' + message['role'] + '\n' + message['content'] + '<end>\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<start>assistant\n' }}{% endif %}"
+)
+VOCABULARY = 260
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 4096,
+    "initializer_range": 0.1,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "pad_token_id": None,
+}
+
+
+def tiny_model(family="llama", seed=0, attention="sdpa", **changes):
+    torch.manual_seed(seed)
+    config = AutoConfig.for_model(family, **{**SIZES, **changes})
+    model = AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+    with torch.no_grad():  # norms start at 1 and biases at 0, which would hide a dropped one
+        for weight in model.parameters():
+            if weight.ndim == 1:
+                weight.add_(0.1 * torch.randn_like(weight))
+    return model.eval()
+
+
+def tiny_tokenizer(template=CHATML, extra=()):
+    """One token per byte."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({byte: index for index, byte in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<start>", "<end>", *extra])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<end>", chat_template=template
+    )
+
+
+def save_tiny(folder, family="llama", seed=0, **changes):
+    """Small weights make it fall into loops, which gives the cache something to find."""
+    tokenizer = tiny_tokenizer()
+    changes = {"eos_token_id": tokenizer.eos_token_id, "initializer_range": 0.05, **changes}
+    tiny_model(family, seed, **changes).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def stock_greedy(model, prompt, max_new_tokens):
+    ids = torch.tensor([prompt], device=model.device)
+    output = model.generate(
+        ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=max_new_tokens
+    )
+    return output[0, len(prompt) :].tolist()
