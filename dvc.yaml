@@ -30,6 +30,19 @@ stages:
       - artifacts/${config}/traces: {persist: true}
       - artifacts/${config}/.hvd/traces.json: {persist: true}
 
+  drafter:
+    cmd: hvd-train --config configs/${config}.yaml --stage drafter
+    deps:
+      - artifacts/${config}/prompts
+      - artifacts/${config}/traces
+      - stages/drafter.py
+      - pipeline/hvd_train/eagle3
+    params:
+      - configs/${config}.yaml: [drafter.train]
+    outs:
+      - artifacts/${config}/drafter: {persist: true}
+      - artifacts/${config}/.hvd/drafter.json: {persist: true}
+
   replay:
     cmd: hvd-train --config configs/${config}.yaml --stage replay
     deps:
@@ -61,6 +74,7 @@ stages:
     deps:
       - artifacts/${config}/prompts
       - artifacts/${config}/traces
+      - artifacts/${config}/drafter
       - artifacts/${config}/train
       - stages/export.py
       - pipeline/hvd_train/export.py

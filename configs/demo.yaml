@@ -18,6 +18,7 @@ cache:
 
 drafter:
   model: null # Token Recycling
+  train: null
 
 replay:
   folds: 4

@@ -1,5 +1,6 @@
 """The `hvd-train` command, which DVC calls too."""
 
+from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
 from typing import Annotated
@@ -9,12 +10,14 @@ import typer
 from hvd.commands import command
 from hvd.errors import HVDError
 from hvd_train.config_file import read_config
+from hvd_train.dry_run import print_dry_run
+from hvd_train.preflight import preflight
 from hvd_train.summary import print_summary
 
-from . import evaluate, export, prompts, replay, traces, train
+from . import drafter, evaluate, export, prompts, replay, traces, train
 from .stage import run_stages
 
-STAGES = [module.STAGE for module in (prompts, traces, replay, train, export, evaluate)]
+STAGES = [module.STAGE for module in (prompts, traces, drafter, replay, train, export, evaluate)]
 STAGE_NAMES = [stage.name for stage in STAGES]
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -34,6 +37,9 @@ def main(
     prompts: Annotated[
         Path | None, typer.Option(help="A file or folder that replaces the config's workloads.")
     ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Check the setup, and estimate each stage's cost.")
+    ] = False,
 ) -> None:
     """Train a payoff predictor, export it as a bundle, and measure what it gains."""
     with command():
@@ -43,6 +49,13 @@ def main(
         if stage is not None and stage not in STAGE_NAMES:
             raise HVDError(f"Unknown stage {stage!r}; use one of {', '.join(STAGE_NAMES)}.")
         last = STAGE_NAMES.index(stage or "evaluate")
+        if dry_run:
+            with suppress(HVDError):  # the preflight names the cause, and all others with it
+                print_dry_run(settings)
+        needs_prompts = dry_run or stage == "prompts" or not (output / "prompts").is_dir()
+        preflight(settings, needs_prompts, stage not in ("prompts", "replay", "train"))
+        if dry_run:
+            return
         run_stages(STAGES[: last + 1], settings, output, stage)
         if STAGE_NAMES[last] == "evaluate":
             print_summary(output / "evaluate" / "metrics.json")

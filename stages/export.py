@@ -1,4 +1,4 @@
-"""prompts/, traces/, train/ -> export/"""
+"""prompts/, traces/, drafter/, train/ -> export/"""
 
 from pathlib import Path
 
@@ -20,4 +20,4 @@ def run(config: Config, output: Path) -> None:
         export_bundle(config, output, folder)
 
 
-STAGE = Stage("export", ("prompts", "traces", "train"), settings, run)
+STAGE = Stage("export", ("prompts", "traces", "drafter", "train"), settings, run)

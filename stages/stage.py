@@ -24,6 +24,7 @@ class Stage:
     reads: tuple[str, ...]
     settings: Callable[[Config], object]  # all else that decides its output
     run: Callable[[Config, Path], None]
+    is_wanted: Callable[[Config], bool] = lambda config: True
 
 
 def run_stages(stages: Sequence[Stage], config: Config, output: Path, forced: str | None) -> None:
@@ -36,6 +37,13 @@ def run_stages(stages: Sequence[Stage], config: Config, output: Path, forced: st
     with _own(output, stages):
         for stage in stages:
             folder, stamp = output / stage.name, output / STATE / f"{stage.name}.json"
+            if not stage.is_wanted(config):
+                written[stage.name] = ""
+                if stage.name == forced:
+                    note(f"{stage.name}: the config does not ask for it")
+                    folder.mkdir(exist_ok=True)  # DVC expects its outputs all the same
+                    stamp.touch()
+                continue
             recover_folder(folder)
             read = digest([stage.settings(config), [written[name] for name in stage.reads]])
             written[stage.name] = folder_digest(folder)

@@ -30,7 +30,7 @@ def write_config(folder, model, prompts=None):
         "prompts": {"workloads": {"words": {"path": str(prompts)}}},
         "traces": {"max_new_tokens": 48, "batch_tokens": 1500},
         "cache": {"max_tokens": 100_000},
-        "drafter": {"model": None},
+        "drafter": {"model": None, "train": None},
         "replay": {"folds": 3},
         "train": {"epochs": 3, "hidden_size": 32, "wandb": "disabled"},
         "export": {"tuning_tokens": 200, "costs": {"token": 0.02}},

@@ -55,6 +55,5 @@ def test_repro_reruns_only_what_changed(tmp_path, model_folder):
     assert repro()[0] == ["train", "export", "evaluate"]
     write_jsonl(tmp_path / "rows.jsonl", [{"prompt": text} for text in sentences(62)])
     stages, notes = repro("replay")
-    assert stages[:2] == ["prompts", "traces"]
-    assert stages[-1] == "replay"
+    assert stages == ["prompts", "traces", "replay"]
     assert "2 new, 60 reused" in notes

@@ -21,6 +21,7 @@ MANIFEST = "manifest.json"
 TORCHSCRIPT = "predictor.pt"
 WEIGHTS = "predictor.safetensors"
 WARM_CACHE = "warm_cache.safetensors"
+OWN_HEAD = "./drafter"  # as `drafter.model`: the head in the bundle's own folder
 
 
 class TargetRecord(Settings):
@@ -126,6 +127,14 @@ class Bundle:
             return WarmCache.from_arrays(arrays, vocabulary)
         except (IndexError, KeyError, TypeError, ValueError) as error:
             raise self.damaged(f"{WARM_CACHE}: {first_line(error)}") from error
+
+    def drafter(self) -> DraftSettings:
+        settings = self.manifest.drafter
+        if settings.model != OWN_HEAD:
+            return settings
+        self.check("drafter/config.json")
+        folder = self.check("drafter/model.safetensors").parent
+        return settings.model_copy(update={"model": str(folder.absolute())})
 
     def damaged(self, cause: str) -> HVDError:
         return HVDError(f"The bundle {self.folder} is damaged ({cause}); copy or export it again.")

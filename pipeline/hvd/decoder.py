@@ -31,8 +31,8 @@ class Decoder:
         model: A transformers causal language model. It is not changed.
         tokenizer: Needed for text and chat prompts, and for `Result.text`.
         predictor: From `Predictor.load`. It brings its bundle's warm cache and drafter along.
-        drafter: The folder or hub id of the fallback drafter. By default, the bundle's, or else
-            Token Recycling.
+        drafter: The folder or hub id of an EAGLE3 head or a smaller model. By default, the
+            bundle's, or else Token Recycling.
         method: greedy, drafter, suffix, frequency_hybrid or hvd. By default, the best available.
         threshold: Replaces the tuned threshold of frequency_hybrid or hvd.
     """
@@ -120,7 +120,7 @@ def build_engine(
     if predictor:
         predictor.check_tokens(model.vocabulary, tokenizer)
         bundle = predictor.bundle
-        cache, drafting = bundle.manifest.cache, bundle.manifest.drafter
+        cache, drafting = bundle.manifest.cache, bundle.drafter()
         warm = bundle.warm_cache(model.vocabulary)
     if drafter is not None:
         drafting = DraftSettings(model=str(drafter))

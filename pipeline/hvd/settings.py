@@ -27,6 +27,11 @@ class DraftSettings(Settings):
 
     model: str | None = None
     draft_tokens: int | None = Field(None, ge=1, le=LONGEST_DRAFT)
+    # For an EAGLE3 head only.
+    depth: int | None = Field(None, ge=0, le=64)
+    top_k: int | None = Field(None, ge=1, le=64)
+    target_layers: list[int] | None = Field(None, min_length=3, max_length=3)
+    rope_theta: float | None = Field(None, gt=0)
 
 
 def first_problem(error: ValidationError) -> str:

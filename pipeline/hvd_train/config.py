@@ -28,15 +28,20 @@ class PromptsConfig(Settings):
     split_by: Literal["hash", "time"] = "hash"
     validation_share: Share = 0.15
     test_share: Share = 0.15
+    train_only: list[str] = []
     per_workload: dict[Split, PositiveInt] = {}
     max_tokens: PositiveInt | None = None
     template_options: dict[str, bool | int | str] = {}
     strict: bool = False
 
     @model_validator(mode="after")
-    def _leave_training_data(self) -> Self:
+    def _check_split(self) -> Self:
+        if self.split_by == "time" and (self.per_workload or self.train_only):
+            raise ValueError("per_workload and train_only need split_by=hash; remove them")
         if self.validation_share + self.test_share >= 1:
             raise ValueError("validation_share and test_share must add up to less than 1")
+        if unknown := set(self.train_only) - self.workloads.keys():
+            raise ValueError(f"train_only names {min(unknown)}, which is not a workload")
         return self
 
 
@@ -44,6 +49,30 @@ class TracesConfig(Settings):
     source: Literal["model", "logged"] = "model"
     max_new_tokens: PositiveInt = 256
     batch_tokens: PositiveInt = 16_384
+
+
+class HeadTrainingConfig(Settings):
+    epochs: PositiveInt = 6
+    learning_rate: PositiveFloat = 2e-3
+    batch_tokens: PositiveInt = 1024
+    steps_ahead: PositiveInt = 3
+    vocabulary: PositiveInt = 32_000
+    max_tokens: int = Field(2048, ge=16)
+    feature_cache_gb: NonNegativeFloat = 4
+    seed: int = Field(42, ge=0, lt=2**32)
+
+
+class DrafterConfig(DraftSettings):
+    train: HeadTrainingConfig | None = None
+
+    @model_validator(mode="after")
+    def _check_one_source(self) -> Self:
+        if self.model and self.train:
+            raise ValueError("model and train are both set; set one of them to null")
+        return self
+
+    def for_model(self, model: str | None) -> DraftSettings:
+        return DraftSettings(**self.model_dump(exclude={"model", "train"}), model=model)
 
 
 class ReplayConfig(Settings):
@@ -85,11 +114,17 @@ class Config(Settings):
     prompts: PromptsConfig
     traces: TracesConfig = TracesConfig()
     cache: CacheSettings = CacheSettings()
-    drafter: DraftSettings = DraftSettings()
+    drafter: DrafterConfig = DrafterConfig()
     replay: ReplayConfig = ReplayConfig()
     train: TrainConfig = TrainConfig()
     export: ExportConfig = ExportConfig()
     evaluate: EvaluateConfig = EvaluateConfig()
+
+    @model_validator(mode="after")
+    def _check_head_has_traces(self) -> Self:
+        if self.drafter.train and self.traces.source != "model":
+            raise ValueError("drafter.train needs the target's own traces; set traces.source=model")
+        return self
 
     @property
     def is_logged(self) -> bool:

@@ -35,6 +35,7 @@ def read_config(path: Path, overrides: Sequence[str] = (), prompts: Path | None 
     if prompts is not None:
         _assign(fields, ["prompts", "workloads"], {"prompts": {"path": str(prompts.absolute())}})
         _assign(fields, ["prompts", "per_workload"], {})
+        _assign(fields, ["prompts", "train_only"], [])
     for override in overrides:
         key, equals, value = override.partition("=")
         if not equals or not key:

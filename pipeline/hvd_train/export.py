@@ -1,6 +1,7 @@
 """Writes the bundle that a decoder loads."""
 
 import io
+import shutil
 import warnings
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import torch
 from hvd.bundle import (
     FORMAT_VERSION,
     MANIFEST,
+    OWN_HEAD,
     TORCHSCRIPT,
     WARM_CACHE,
     WEIGHTS,
@@ -21,7 +23,6 @@ from hvd.bundle import (
 from hvd.cache.features import FEATURE_NAMES
 from hvd.drafters.recycling import Successors
 from hvd.loading import tokenizer_fingerprint
-from hvd.settings import DraftSettings
 from hvd_train.config import Config
 from hvd_train.corpus import read_traces
 from hvd_train.files import files_in, write_json
@@ -43,9 +44,15 @@ def export_bundle(config: Config, output: Path, folder: Path) -> None:
         outputs = warm_outputs(traces, config.cache.max_tokens)
         warm = WarmCache(outputs, warm_successors(output, traces, target.vocab_size))
         (folder / WARM_CACHE).write_bytes(safetensors.numpy.save(warm.arrays()))
-    drafter = _portable_drafter(config.drafter)
+    shipped = runnable = config.drafter.model and portable_name(config.drafter.model)
+    if config.drafter.train:
+        shipped, runnable = OWN_HEAD, str(folder / OWN_HEAD)
+        (folder / OWN_HEAD).mkdir()
+        for name in ("config.json", "model.safetensors"):
+            shutil.copyfile(output / "drafter" / name, folder / OWN_HEAD / name)
 
-    speedups = Tuner(config, network, classes, warm, drafter).speedups(traces)
+    tuner = Tuner(config, network, classes, warm, config.drafter.for_model(runnable))
+    speedups = tuner.speedups(traces)
     best = {method: max(curve, key=curve.__getitem__) for method, curve in speedups.items()}
 
     arrays = {name: tensor.numpy() for name, tensor in network.state_dict().items()}
@@ -61,7 +68,7 @@ def export_bundle(config: Config, output: Path, folder: Path) -> None:
         threshold=best["hvd"],
         frequency_threshold=best["frequency_hybrid"],
         cache=config.cache,
-        drafter=drafter,
+        drafter=config.drafter.for_model(shipped),
         contains_user_text=config.export.warm_cache,
         validation={"simulated_speedup_by_threshold": speedups},
         sha256={
@@ -88,10 +95,6 @@ def _target_record(config: Config) -> TargetRecord:
         dtype=target.dtype,
         vocab_size=target_config(target).vocab_size,
     )
-
-
-def _portable_drafter(settings: DraftSettings) -> DraftSettings:
-    return settings.model_copy(update={"model": settings.model and portable_name(settings.model)})
 
 
 def _torchscript(network: PayoffNetwork) -> bytes:

@@ -56,10 +56,20 @@ def write_prompts(config: Config, folder: Path, only_split: Split | None = None)
     names = [groups.final(conversation.group) for conversation in encoded]
     splits = _splits(encoded, names, config.prompts, only_split)
 
-    rows = list(_rows(encoded, names, splits))
+    rows = [
+        row
+        for row in _rows(encoded, names, splits)
+        if row["split"] == "train" or row["workload"] not in config.prompts.train_only
+    ]
+    counts = Counter(row["split"] for row in rows)
+    for split in [only_split] if only_split else SPLITS:
+        if not counts[split]:
+            raise HVDError(
+                f"Too little data: {len(splits)} distinct conversations or groups leave the "
+                f"{split} split empty; add prompts (50 or more work well), or change prompts.seed."
+            )
     for number, first in enumerate(range(0, len(rows), _ROWS_PER_FILE)):
         PROMPTS.write(folder / f"{number:05}.parquet", rows[first : first + _ROWS_PER_FILE])
-    counts = Counter(row["split"] for row in rows)
     note("prompts: " + ", ".join(f"{counts[split]} {split}" for split in SPLITS if counts[split]))
 
 
@@ -69,6 +79,8 @@ def _read(
     wanted: dict[Split, int] = {
         split: config.per_workload.get(split, sys.maxsize) for split in SPLITS
     }
+    if name in config.train_only:
+        wanted["validation"] = wanted["test"] = 0
     bad_rows: list[str] = []
     usable = 0
     with progress(f"prompts ({name})", None) as advance:
@@ -106,24 +118,16 @@ def _splits(
     if only_split:
         return dict.fromkeys(groups, only_split)
     if config.split_by == "hash":
-        splits = {group: hash_split(group, config) for group in groups}
-    else:
-        starts: dict[str, float] = {}
-        for conversation, group in zip(encoded, groups, strict=True):
-            if conversation.time is None:
-                raise HVDError(
-                    "A split by time needs a time on every row; name the column in "
-                    f"prompts.workloads.{conversation.workload}.time."
-                )
-            starts[group] = min(conversation.time, starts.get(group, conversation.time))
-        splits = time_splits(starts, config)
-    for split in SPLITS:
-        if split not in splits.values():
+        return {group: hash_split(group, config) for group in groups}
+    starts: dict[str, float] = {}
+    for conversation, group in zip(encoded, groups, strict=True):
+        if conversation.time is None:
             raise HVDError(
-                f"Too little data: {len(splits)} distinct conversations or groups leave the "
-                f"{split} split empty; add prompts (50 or more work well), or change prompts.seed."
+                "A split by time needs a time on every row; name the column in "
+                f"prompts.workloads.{conversation.workload}.time."
             )
-    return splits
+        starts[group] = min(conversation.time, starts.get(group, conversation.time))
+    return time_splits(starts, config)
 
 
 def _rows(

@@ -49,7 +49,7 @@ def print_summary(path: Path) -> None:
 
 def _methods_table(methods: dict[str, dict[str, Any]]) -> Table:
     keys = [key for key in _COLUMNS if methods["hvd"][key] is not None]
-    table = _table("method", [_COLUMNS[key][0] for key in keys])
+    table = plain_table("method", [_COLUMNS[key][0] for key in keys])
     for name, row in methods.items():
         cells = ("" if row[key] is None else _COLUMNS[key][1].format(row[key]) for key in keys)
         table.add_row(name, *cells)
@@ -58,14 +58,14 @@ def _methods_table(methods: dict[str, dict[str, Any]]) -> Table:
 
 def _workloads_table(metrics: dict[str, Any]) -> Table:
     methods = [name for name in metrics["methods"] if name != "greedy"]
-    table = _table("speed-up by workload", ["prompts", *methods])
+    table = plain_table("speed-up by workload", ["prompts", *methods])
     for name, workload in metrics["workloads"].items():
         speedups = (f"{workload['methods'][method]['speedup']:.2f}x" for method in methods)
         table.add_row(Text(name), str(workload["prompts"]), *speedups)
     return table
 
 
-def _table(first: str, others: list[str]) -> Table:
+def plain_table(first: str, others: list[str]) -> Table:
     table = Table(first, box=box.SIMPLE_HEAD)
     for title in others:
         table.add_column(title, justify="right")

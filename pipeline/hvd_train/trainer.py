@@ -32,11 +32,10 @@ def make_trainer(
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         settings = wandb.Settings(silent=True, console="off", x_disable_stats=True)
         project = os.environ.get("WANDB_PROJECT", "hvd")
-        loggers.append(
-            WandbLogger(
-                save_dir=folder.parent, project=project, job_type=job, mode=mode, settings=settings
-            )
+        run = wandb.init(
+            project=project, dir=folder.parent, job_type=job, mode=mode, settings=settings
         )
+        loggers.append(WandbLogger(experiment=run))
     defaults = {
         "logger": loggers,
         "default_root_dir": folder,
@@ -68,7 +67,7 @@ def _placement(name: str) -> dict[str, Any]:
     return {"accelerator": device.type, "devices": [device.index] if device.index else 1}
 
 
-def _wandb_mode(config: Config) -> str:
+def _wandb_mode(config: Config) -> Any:
     mode = config.train.wandb or os.environ.get("WANDB_MODE") or "offline"
     if mode not in ("offline", "disabled") and not _has_wandb_key():
         note("wandb has no API key, so it logs offline; run `wandb login` to log online.")

@@ -2,6 +2,10 @@
 
 from typing import Any
 
+from hvd.drafters.eagle3.config import read_head_config
+from hvd.drafters.eagle3.drafter import Eagle3
+from hvd.drafters.eagle3.head import Head, checked_weights
+from hvd.drafters.eagle3.weights import read_tensors
 from hvd.drafters.interface import Drafter
 from hvd.drafters.recycling import Successors, TokenRecycling
 from hvd.drafters.small_model import SmallModel
@@ -20,6 +24,18 @@ def make_drafter(
     if settings.model is None:
         table = successors or Successors.empty(model.vocabulary)
         return TokenRecycling(table, settings.draft_tokens or (7 if on_cpu else 63))
+    if config := read_head_config(settings.model, settings):
+        taps = config.check_target(settings.model, model.config)
+        tensors = read_tensors(settings.model)
+        head = Head(config, checked_weights(settings.model, config, tensors, model.embedding))
+        draft_tokens, depth, top_k = (7, 3, 3) if on_cpu else (31, 8, 4)
+        return Eagle3(
+            head,
+            taps,
+            settings.draft_tokens or draft_tokens,
+            depth if settings.depth is None else settings.depth,
+            settings.top_k or top_k,
+        )
     small = _load_small_model(settings.model, model, tokenizer)
     return SmallModel(small, model.vocabulary, settings.draft_tokens or 5)
 

@@ -86,6 +86,11 @@ class Target(Protocol):
         """`tokens` is the expected length, not a limit. `taps` names layers for `Scores.hidden`."""
 
 
+def to_device(numbers: Sequence[int], device: torch.device) -> torch.Tensor:
+    """Without waiting for the device, as a plain copy would."""
+    return torch.tensor(numbers).to(device, non_blocking=True)
+
+
 def top_tokens(logits: torch.Tensor) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
     """Each row's likeliest ids and their probabilities, best first."""
     probabilities, ids = logits.softmax(-1, torch.float32).topk(min(TOP_TOKENS, logits.shape[-1]))

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hvd.targets.interface import Block, Drafts, Scores
+from hvd.targets.interface import Block, Drafts, Scores, to_device
 from hvd.targets.lean_model import Inputs, LeanModel
 from hvd.tree import Tree
 
@@ -43,7 +43,7 @@ class LeanSession:
         for row, path in enumerate(paths):
             root = self.lengths[row]
             if path[-1] >= len(path):
-                nodes = torch.tensor(path).to(self.memory.device, non_blocking=True)
+                nodes = to_device(path, self.memory.device)
                 kept = self.memory[:, row, :, root:].index_select(2, nodes)
                 self.memory[:, row, :, root : root + len(path)] = kept
             self.lengths[row] += len(path)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from hvd.targets.fixed import FixedTarget, cuda_graphs
 from hvd.targets.interface import Block, Drafts, Target
 from hvd.targets.lean import LeanTarget
 from hvd.targets.lean_model import LeanModel, is_supported
@@ -19,7 +20,7 @@ _TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15}
 def make_target(model: Any) -> Target:
     name = type(model).__name__
     if is_supported(model):
-        lean = LeanTarget(LeanModel(model))
+        lean = _lean_target(LeanModel(model))
         if agrees_with_stock(lean, model):
             return lean
         warnings.warn(
@@ -32,6 +33,12 @@ def make_target(model: Any) -> Target:
     if stock.drafts == Drafts.NONE:
         warnings.warn(f"{name} cannot roll back its state, so nothing is drafted.", stacklevel=2)
     return stock
+
+
+def _lean_target(model: LeanModel) -> LeanTarget:
+    if model.device.type == "cuda":
+        return FixedTarget(model, cuda_graphs(model.device))
+    return LeanTarget(model)
 
 
 def _handles_trees(stock: StockTarget, model: Any) -> bool:

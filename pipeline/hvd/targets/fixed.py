@@ -1,0 +1,141 @@
+"""Verification in a few fixed shapes over one static buffer, so that CUDA graphs can replay it.
+
+A GPU spends most of a short pass waiting for Python to launch kernels. Prompts and batches keep
+the eager path. Nothing here needs a GPU but `cuda_graphs`, so tests run the rest on the CPU.
+"""
+
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from hvd.errors import first_line
+from hvd.targets.interface import Block, Scores
+from hvd.targets.lean import LeanSession, LeanTarget, pad_blocks
+from hvd.targets.lean_model import Inputs, LeanModel
+
+WIDTHS = (1, 8, 16, 40, 64)  # the paper's trees have 32 tokens, and its cache drafts up to 33
+SHORTEST_SPAN = 512  # spans of memory double from here
+
+Run = Callable[[], Scores]
+Capture = Callable[[Run], Run]
+
+
+def cuda_graphs(device: torch.device) -> Capture:
+    """The graphs share their scratch memory, since no two run at once."""
+    return partial(_cuda_graph, device=device, pool=torch.cuda.graph_pool_handle())
+
+
+def _cuda_graph(run: Run, device: torch.device, pool: object) -> Run:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.device(device):
+        # Libraries set themselves up on first use, which a graph must not record.
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            run()
+        torch.cuda.current_stream().wait_stream(stream)
+        with torch.cuda.graph(graph, pool, stream, "thread_local"):  # type: ignore[arg-type]
+            scores = run()
+
+    def replay() -> Scores:
+        graph.replay()
+        return scores
+
+    return replay
+
+
+class FixedTarget(LeanTarget):
+    def __init__(self, model: LeanModel, capture: Capture) -> None:
+        super().__init__(model)
+        self.capture: Capture | None = capture  # None once a captured pass has failed
+        self.memory = model.new_memory(1, SHORTEST_SPAN)
+        self._passes: dict[tuple[int, int, tuple[int, ...]], tuple[Inputs, Run]] = {}
+        self._in_use: Callable[[], object] = lambda: None
+
+    def open(self, sequences: int, tokens: int, taps: Sequence[int] = ()) -> LeanSession:
+        if sequences > 1 or self._in_use():
+            return super().open(sequences, tokens, taps)
+        self.memory.zero_()  # an overflow in the last request must not reach this one
+        session = FixedSession(self, taps)
+        self._in_use = weakref.ref(session)
+        return session
+
+    def make_room(self, tokens: int) -> None:
+        old = self.memory
+        if tokens > old.shape[3]:
+            self._passes.clear()  # they point into the old buffer
+            self.memory = self.model.new_memory(1, _span(tokens))
+            self.memory[:, :, :, : old.shape[3]] = old
+
+    def run(self, block: Block, start: int, taps: Sequence[int]) -> Scores:
+        """Scores for the block and its padding."""
+        width = next(width for width in WIDTHS if width >= len(block))
+        span = _span(start + width)
+        self.make_room(span)
+        key = (width, span, tuple(taps))
+        given = pad_blocks([block], [start], width)
+        if key not in self._passes:
+            self._passes[key] = self._prepare(given, span, taps)
+        inputs, run = self._passes[key]
+        _copy(given, inputs)
+        return run()
+
+    def _prepare(self, given: Inputs, span: int, taps: Sequence[int]) -> tuple[Inputs, Run]:
+        """Capture on blank tokens, then check on the real ones against the eager pass."""
+        blank = given._replace(tokens=torch.zeros_like(given.tokens))
+        inputs = Inputs(*(part.to(self.device, copy=True) for part in blank))
+        eager = partial(_score, self.model, inputs, self.memory[:, :, :, :span], taps)
+        if self.capture is None:
+            return inputs, eager
+        try:
+            captured = self.capture(eager)
+            _copy(given, inputs)
+            logits = captured().logits.float().clone()
+            expected = eager().logits.float()
+            if (logits - expected).abs().max() <= 0.05 * expected.std():
+                return inputs, captured
+            cause = "its logits differ"
+        except RuntimeError as error:
+            cause = first_line(error)
+        warnings.warn(f"A CUDA graph failed ({cause}); running eagerly instead.", stacklevel=2)
+        self.capture = None
+        return inputs, eager
+
+
+class FixedSession(LeanSession):
+    def __init__(self, target: FixedTarget, taps: Sequence[int]) -> None:
+        super().__init__(target.model, target.memory, taps)
+        self._target = target
+
+    def verify(self, blocks: Sequence[Block]) -> Scores:
+        (block,) = blocks
+        if len(block) > WIDTHS[-1]:
+            return super().verify(blocks)
+        logits, hidden = self._target.run(block, self.lengths[0], self._taps)
+        self.memory = self._target.memory
+        self.lengths[0] += len(block.unseen)
+        return Scores(
+            logits[len(block.unseen) : len(block)], None if hidden is None else hidden[: len(block)]
+        )
+
+    def _make_room(self, tokens: int) -> None:
+        self._target.make_room(tokens)
+        self.memory = self._target.memory
+
+
+def _span(tokens: int) -> int:
+    return max(SHORTEST_SPAN, 1 << (tokens - 1).bit_length())
+
+
+def _copy(given: Inputs, inputs: Inputs) -> None:
+    for source, static in zip(given, inputs, strict=True):
+        static.copy_(source, non_blocking=True)
+
+
+def _score(model: LeanModel, inputs: Inputs, memory: Tensor, taps: Sequence[int]) -> Scores:
+    hidden, tapped = model.run(inputs, memory, taps)
+    return Scores(model.logits(hidden), tapped)

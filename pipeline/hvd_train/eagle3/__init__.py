@@ -1,0 +1,1 @@
+"""Trains an EAGLE3 head on the pipeline's own traces."""
