@@ -7,15 +7,19 @@ from typing import Annotated
 
 import typer
 
+from hvd.bundle import Bundle
 from hvd.commands import command
 from hvd.errors import HVDError
-from hvd_train.config_file import read_config
+from hvd_train.config import Config
+from hvd_train.config_file import build_config, read_sections
 from hvd_train.dry_run import print_dry_run
 from hvd_train.preflight import preflight
 from hvd_train.summary import print_summary
+from hvd_train.workers import is_extra_process
 
 from . import drafter, evaluate, export, prompts, replay, traces, train
-from .stage import run_stages
+from .drift import bundle_sections, drift_stages
+from .stage import Stage, run_stages
 
 STAGES = [module.STAGE for module in (prompts, traces, drafter, replay, train, export, evaluate)]
 STAGE_NAMES = [stage.name for stage in STAGES]
@@ -25,8 +29,10 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
 @app.command(no_args_is_help=True)
 def main(
-    config: Annotated[Path, typer.Option(help="A YAML file, or a packaged one such as demo.yaml.")],
     overrides: Annotated[list[str] | None, typer.Argument(help="section.key=value ...")] = None,
+    config: Annotated[
+        Path | None, typer.Option(help="A YAML file, or a packaged one such as demo.yaml.")
+    ] = None,
     output: Annotated[
         Path | None, typer.Option(help="By default, artifacts/<config name>.")
     ] = None,
@@ -37,28 +43,52 @@ def main(
     prompts: Annotated[
         Path | None, typer.Option(help="A file or folder that replaces the config's workloads.")
     ] = None,
+    evaluate: Annotated[
+        Path | None, typer.Option(help="Train nothing: score this bundle on the prompts.")
+    ] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check the setup, and estimate each stage's cost.")
     ] = False,
 ) -> None:
     """Train a payoff predictor, export it as a bundle, and measure what it gains."""
     with command():
-        path = find_config(config)
-        settings = read_config(path, overrides or (), prompts)
-        output = output or Path("artifacts") / path.stem
-        if stage is not None and stage not in STAGE_NAMES:
-            raise HVDError(f"Unknown stage {stage!r}; use one of {', '.join(STAGE_NAMES)}.")
-        last = STAGE_NAMES.index(stage or "evaluate")
-        if dry_run:
+        bundle = Bundle(evaluate) if evaluate else None
+        if config:
+            sections, name = read_sections(find_config(config)), config.stem
+        elif bundle and prompts:
+            sections, name = bundle_sections(bundle), prompts.absolute().stem
+        else:
+            raise HVDError("Give --config, such as demo.yaml, or --evaluate with --prompts.")
+        settings = build_config(sections, overrides or (), prompts)
+        output = output or Path("artifacts") / (f"evaluate-{name}" if bundle else name)
+
+        if is_extra_process():
+            train.join(settings, output)
+        elif dry_run:
             with suppress(HVDError):  # the preflight names the cause, and all others with it
                 print_dry_run(settings)
-        needs_prompts = dry_run or stage == "prompts" or not (output / "prompts").is_dir()
-        preflight(settings, needs_prompts, stage not in ("prompts", "replay", "train"))
-        if dry_run:
-            return
-        run_stages(STAGES[: last + 1], settings, output, stage)
-        if STAGE_NAMES[last] == "evaluate":
-            print_summary(output / "evaluate" / "metrics.json")
+            preflight(settings, needs_hub_data=True, needs_weights=True)
+        else:
+            _run(
+                drift_stages(bundle, settings, output) if bundle else STAGES,
+                settings,
+                output,
+                stage,
+            )
+
+
+def _run(stages: list[Stage], config: Config, output: Path, last: str | None) -> None:
+    names = [stage.name for stage in stages]
+    if last is not None and last not in names:
+        raise HVDError(f"Unknown stage {last!r}; use one of {', '.join(names)}.")
+    preflight(
+        config,
+        needs_hub_data=last == "prompts" or not (output / "prompts").is_dir(),
+        needs_weights=last not in ("prompts", "replay", "train"),
+    )
+    run_stages(stages[: names.index(last or names[-1]) + 1], config, output, last)
+    if last in (None, "evaluate"):
+        print_summary(output / "evaluate" / "metrics.json")
 
 
 def find_config(name: Path) -> Path:

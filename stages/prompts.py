@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hvd.bundle import file_digest
 from hvd.errors import HVDError
-from hvd_train.config import Config
+from hvd_train.config import Config, Split
 from hvd_train.files import atomic_folder
 from hvd_train.prompts import prompt_limit, write_prompts
 from hvd_train.target import tokenizer_identity
@@ -29,13 +29,13 @@ def settings(config: Config) -> object:
     return [config.prompts, contents, tokenizer, prompt_limit(config), config.is_logged]
 
 
-def run(config: Config, output: Path) -> None:
+def run(config: Config, output: Path, only_split: Split | None = None) -> None:
     files = [file.resolve() for file in _files(config)]
     with atomic_folder(output / "prompts") as folder:
         for file in files:
             if file.is_relative_to(output.resolve() / "prompts"):
                 raise HVDError(f"{file} lies in a folder that this stage replaces; move it.")
-        write_prompts(config, folder)
+        write_prompts(config, folder, only_split)
     # dvc.yaml cannot list the files that a config names. DVC sees edits through these links.
     with atomic_folder(output / STATE / "prompt-files") as links, suppress(OSError):
         for number, file in enumerate(files):

@@ -3,16 +3,20 @@
 from pathlib import Path
 
 from hvd_train.config import Config
-from hvd_train.files import atomic_folder
+from hvd_train.files import atomic_folder, partial_name
 
 from .stage import Stage
 
 
 def run(config: Config, output: Path) -> None:
+    with atomic_folder(output / "train"):
+        join(config, output)
+
+
+def join(config: Config, output: Path) -> None:
     from hvd_train.train import train_predictor  # Lightning takes seconds to import
 
-    with atomic_folder(output / "train") as folder:
-        train_predictor(config, output, folder)
+    train_predictor(config, output, partial_name(output / "train"))
 
 
 STAGE = Stage("train", ("replay",), lambda config: config.train, run)

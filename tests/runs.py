@@ -46,7 +46,7 @@ def hvd(*arguments, **options):
 
 
 def hvd_train(config, output, *arguments, succeeds=True):
-    arguments = ["--config", config, "--output", output, *arguments]
+    arguments = [*(["--config", config] if config else []), "--output", output, *arguments]
     result = CliRunner().invoke(train_app, list(map(str, arguments)), catch_exceptions=False)
     assert (result.exit_code == 0) == succeeds, result.output
     return result

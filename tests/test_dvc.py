@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 
 from hvd_stages.cli import STAGE_NAMES, STAGES
-from hvd_train.config_file import read_config
+from hvd_train.config_file import build_config, read_sections
 from runs import sentences, write_config, write_jsonl
 
 ROOT = Path(__file__).parent.parent
@@ -26,7 +26,7 @@ def test_packaged_configs_are_valid_and_have_the_sections_that_dvc_watches():
     keys = (stage["params"][0]["configs/${config}.yaml"] for stage in PIPELINE.values())
     watched = {key.partition(".")[0] for some in keys for key in some}
     for path in (ROOT / "configs").glob("*.yaml"):
-        assert read_config(path).model_fields_set == watched
+        assert build_config(read_sections(path)).model_fields_set == watched
 
 
 def test_repro_reruns_only_what_changed(tmp_path, model_folder):

@@ -9,7 +9,7 @@ from dataset_rows import write_rows
 from hvd.drafters.eagle3.head import weight_shapes
 from hvd_stages.cli import find_config
 from hvd_train import preflight
-from hvd_train.config_file import read_config
+from hvd_train.config_file import build_config, read_sections
 from hvd_train.corpus import read_requests
 from hvd_train.eagle3.train import head_config, save_head
 from hvd_train.workloads import PAPER_DATASETS
@@ -20,7 +20,7 @@ from tiny import CHATML, save_tiny, tiny_tokenizer
 
 @pytest.mark.parametrize("name", ["qwen3_8b.yaml", "qwen3_4b.yaml", "llama31_8b.yaml"])
 def test_the_configs_hold_the_papers_tables(name):
-    config = read_config(find_config(Path(name)))
+    config = build_config(read_sections(find_config(Path(name))))
     assert {w.dataset for w in config.prompts.workloads.values()} == set(PAPER_DATASETS)
     assert config.prompts.max_tokens + config.traces.max_new_tokens == 16384
     assert (config.target.dtype, config.prompts.per_workload["test"]) == ("float16", 20)

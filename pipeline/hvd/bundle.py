@@ -43,6 +43,7 @@ class Manifest(Settings):
     cache: CacheSettings
     drafter: DraftSettings
     contains_user_text: bool
+    training: dict[str, dict[str, Any]]  # the config keys that `hvd-train --evaluate` repeats
     validation: dict[str, Any]  # how the thresholds were chosen; for people to read
     sha256: dict[str, str]
 

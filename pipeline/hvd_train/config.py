@@ -3,7 +3,15 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AnyHttpUrl,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from hvd.policies import PAPER_THRESHOLD
 from hvd.settings import CacheSettings, DraftSettings, Settings
@@ -45,10 +53,36 @@ class PromptsConfig(Settings):
         return self
 
 
+class ServerConfig(Settings):
+    url: str
+    model: str | None = None
+    api_key_env: str = "OPENAI_API_KEY"
+    concurrency: int = Field(16, ge=1, le=1024)
+    retries: int = Field(6, ge=0, le=20)
+    timeout_s: PositiveFloat = 600
+
+    @field_validator("url")
+    @classmethod
+    def _check_url(cls, url: str) -> str:
+        parsed = AnyHttpUrl(url)
+        if parsed.username or parsed.password or parsed.query or parsed.fragment:
+            raise ValueError("give a plain address, and any key in the variable api_key_env names")
+        return url
+
+
 class TracesConfig(Settings):
-    source: Literal["model", "logged"] = "model"
+    source: Literal["model", "logged", "server"] = "model"
+    server: ServerConfig | None = None
     max_new_tokens: PositiveInt = 256
     batch_tokens: PositiveInt = 16_384
+
+    @model_validator(mode="after")
+    def _check_server(self) -> Self:
+        if self.source == "server" and self.server is None:
+            raise ValueError("source=server needs traces.server.url")
+        if self.source == "model" and self.server is not None:
+            raise ValueError("server is set but unused; set traces.source=server")
+        return self
 
 
 class HeadTrainingConfig(Settings):
@@ -109,6 +143,11 @@ class EvaluateConfig(Settings):
     logit_margin: NonNegativeFloat | None = None
 
 
+class RayConfig(Settings):
+    workers: PositiveInt | None = None
+    address: str | None = None
+
+
 class Config(Settings):
     target: TargetConfig
     prompts: PromptsConfig
@@ -119,6 +158,7 @@ class Config(Settings):
     train: TrainConfig = TrainConfig()
     export: ExportConfig = ExportConfig()
     evaluate: EvaluateConfig = EvaluateConfig()
+    ray: RayConfig | None = None
 
     @model_validator(mode="after")
     def _check_head_has_traces(self) -> Self:

@@ -27,11 +27,18 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def read_config(path: Path, overrides: Sequence[str] = (), prompts: Path | None = None) -> Config:
-    """`prompts` replaces the file's workloads with one called `prompts`."""
+def read_sections(path: Path) -> dict[str, Any]:
     fields = _parse(path.read_bytes(), str(path))
     if not isinstance(fields, dict):
         raise HVDError(f"{path} holds no sections; start from demo.yaml.")
+    return fields
+
+
+def build_config(
+    sections: dict[str, Any], overrides: Sequence[str] = (), prompts: Path | None = None
+) -> Config:
+    """`prompts` replaces the workloads with one called `prompts`."""
+    fields = dict(sections)
     if prompts is not None:
         _assign(fields, ["prompts", "workloads"], {"prompts": {"path": str(prompts.absolute())}})
         _assign(fields, ["prompts", "per_workload"], {})

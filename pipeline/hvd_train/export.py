@@ -70,6 +70,14 @@ def export_bundle(config: Config, output: Path, folder: Path) -> None:
         cache=config.cache,
         drafter=config.drafter.for_model(shipped),
         contains_user_text=config.export.warm_cache,
+        training={
+            "traces": {
+                "source": "logged" if config.is_logged else "model",
+                "max_new_tokens": config.traces.max_new_tokens,
+            },
+            "train": {"threshold": config.train.threshold},
+            "export": config.export.model_dump(include={"costs"}),
+        },
         validation={"simulated_speedup_by_threshold": speedups},
         sha256={
             file.relative_to(folder).as_posix(): file_digest(file) for file in files_in(folder)

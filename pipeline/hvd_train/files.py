@@ -17,7 +17,7 @@ from hvd.bundle import file_digest
 def atomic_file(path: Path) -> Iterator[Path]:
     """Yields a path to write to, which takes the place of `path` only if all goes well."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
+    partial = partial_name(path)
     try:
         yield partial
         _flush(partial)
@@ -29,7 +29,7 @@ def atomic_file(path: Path) -> Iterator[Path]:
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
     """Like `atomic_file`. The old folder stays until the new one is whole."""
-    partial, old = path.with_name(f".{path.name}.partial"), _set_aside(path)
+    partial, old = partial_name(path), _set_aside(path)
     recover_folder(path)
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
@@ -51,6 +51,10 @@ def recover_folder(path: Path) -> None:
     if old.exists() and not path.exists():
         old.rename(path)
     shutil.rmtree(old, ignore_errors=True)
+
+
+def partial_name(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
 
 
 def _set_aside(path: Path) -> Path:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from hvd.bundle import Bundle
 from hvd.cache.automaton import Ints
 from hvd.cache.features import FEATURE_NAMES, Floats, TokenClasses, classify_tokens
 from hvd.cache.suffix_cache import IndexedPrefix, SuffixCache
@@ -20,6 +21,7 @@ from hvd_train.splitting import unit_hash
 from hvd_train.tables import REPLAY
 from hvd_train.target import target_tokenizer
 from hvd_train.warm_cache import warm_outputs
+from hvd_train.workers import run_tasks
 
 STATES_PER_SHARD = 500_000
 STATES_PER_ROW_GROUP = 16_384  # training shuffles row groups
@@ -39,14 +41,24 @@ def token_classes(tokenizer: Any) -> TokenClasses:
     return classify_tokens(tokenizer.batch_decode([[token] for token in range(len(tokenizer))]))
 
 
-def write_replay(config: Config, output: Path, folder: Path) -> None:
+def write_replay(config: Config, output: Path, folder: Path, bundle: Bundle | None = None) -> None:
+    """With a `bundle`, all traces are tests of its cache."""
     traces = read_traces(output)
     classes = token_classes(target_tokenizer(config.target))
+    settings = bundle.manifest.cache if bundle else config.cache
+    if bundle:
+        warm = bundle.warm_cache(bundle.manifest.target.vocab_size)
+        shards = cut_shards("test", traces, warm.outputs)
+    else:
+        shards = plan_shards(traces, config.replay.folds, settings.max_tokens)
+
+    def work(shard: Shard) -> tuple[str, pa.Table]:
+        return shard.name, replay_shard(shard, settings, classes)
+
     states = sum(len(trace.output) for trace in traces)
     with progress("replay", states) as advance:
-        for shard in plan_shards(traces, config.replay.folds, config.cache.max_tokens):
-            table = replay_shard(shard, config.cache, classes)
-            REPLAY.write(folder / f"{shard.name}.parquet", table, STATES_PER_ROW_GROUP)
+        for name, table in run_tasks(lambda: work, shards, config.ray, gpu=False):
+            REPLAY.write(folder / f"{name}.parquet", table, STATES_PER_ROW_GROUP)
             advance(len(table))
     note(f"replay: {states} states")
 

@@ -4,12 +4,13 @@
 which rows return when their key is wanted again.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 import pyarrow as pa
 
 from hvd_train.files import digest
+from hvd_train.generation import Generated
 from hvd_train.tables import TRACES, shards
 
 
@@ -40,8 +41,8 @@ class TraceStore:
             if not self.missing.keys().isdisjoint(TRACES.read(path, ["key"])["key"].to_pylist()):
                 self._write_wanted(TRACES.read(path))
 
-    def add(self, keys: Sequence[str], traces: Sequence[Mapping[str, object]]) -> None:
-        rows = [{**trace, "key": key} for key, trace in zip(keys, traces, strict=True)]
+    def add(self, traces: Mapping[str, Generated]) -> None:
+        rows = [{**vars(trace), "key": key} for key, trace in traces.items()]
         self._write_wanted(pa.Table.from_pylist(rows, TRACES.schema))
 
     def _write_wanted(self, table: pa.Table) -> None:

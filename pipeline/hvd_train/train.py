@@ -75,6 +75,9 @@ class _Epochs:
             yield batch
             self.advance(len(batch[1]))
 
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "advance": _ignore}  # a spawned process has no progress bar
+
 
 def _ignore(steps: int) -> None:
     pass
@@ -104,7 +107,11 @@ def train_predictor(config: Config, output: Path, folder: Path) -> None:
         make_trainer(config, folder, "predictor", options) as trainer,
         progress("train", count * settings.epochs) as epochs.advance,
     ):
+        if not trainer.is_global_zero:
+            epochs.advance = _ignore
         trainer.fit(module, epochs, _Epochs(validation, SCORING_BATCH))
+    if not trainer.is_global_zero:
+        return
     if best.best_model_score is None or not best.best_model_score.isfinite():
         raise HVDError("Training diverged; lower train.learning_rate.")
 

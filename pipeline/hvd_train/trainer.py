@@ -18,6 +18,7 @@ from lightning.pytorch.loggers import CSVLogger, Logger, WandbLogger
 from hvd.errors import HVDError, first_line
 from hvd_train.config import Config
 from hvd_train.progress import note
+from hvd_train.workers import is_extra_process
 
 
 @contextmanager
@@ -28,7 +29,7 @@ def make_trainer(
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
     loggers: list[Logger] = [CSVLogger(folder, name="", version="")]
-    if (mode := _wandb_mode(config)) != "disabled":
+    if not is_extra_process() and (mode := _wandb_mode(config)) != "disabled":
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         settings = wandb.Settings(silent=True, console="off", x_disable_stats=True)
         project = os.environ.get("WANDB_PROJECT", "hvd")
