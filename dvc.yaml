@@ -51,7 +51,7 @@ stages:
       - stages/replay.py
       - pipeline/hvd_train/replay.py
     params:
-      - configs/${config}.yaml: [cache, replay]
+      - configs/${config}.yaml: [cache, replay, export.warm_cache]
     outs:
       - artifacts/${config}/replay: {persist: true}
       - artifacts/${config}/.hvd/replay.json: {persist: true}

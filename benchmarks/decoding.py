@@ -73,7 +73,7 @@ def drafting_microseconds(engine, policy, prompts, max_new_tokens):
 
 
 def main(
-    run: Path, workload: str, prompts: int = 20, tuning_prompts: int = 3, max_new_tokens: int = 128
+    run: Path, workload: str, prompts: int = 20, tuning_prompts: int = 2, max_new_tokens: int = 128
 ):
     predictor = Predictor.load(run / "export")
     target = predictor.bundle.manifest.target

@@ -35,7 +35,9 @@ cache:
 
 drafter:
   train:
-    epochs: 6
+    epochs: 5
+    steps_ahead: 2
+    vocabulary: 5120
 
 replay:
   folds: 4
@@ -46,7 +48,6 @@ train:
 
 export:
   warm_cache: true
-  tuning_tokens: 8192
 
 evaluate:
-  prompts_per_workload: 8
+  prompts_per_workload: 5

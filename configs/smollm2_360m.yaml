@@ -35,7 +35,6 @@ train:
 
 export:
   warm_cache: true
-  tuning_tokens: 8192
 
 evaluate:
-  prompts_per_workload: 8
+  prompts_per_workload: 4

@@ -9,9 +9,13 @@ from hvd_train.replay import write_replay
 from .stage import Stage
 
 
+def settings(config: Config) -> object:
+    return [config.cache, config.replay, config.export.warm_cache]
+
+
 def run(config: Config, output: Path) -> None:
     with atomic_folder(output / "replay") as folder:
         write_replay(config, output, folder)
 
 
-STAGE = Stage("replay", ("prompts", "traces"), lambda config: [config.cache, config.replay], run)
+STAGE = Stage("replay", ("prompts", "traces"), settings, run)

@@ -33,7 +33,7 @@ def write_config(folder, model, prompts=None):
         "drafter": {"model": None, "train": None},
         "replay": {"folds": 3},
         "train": {"epochs": 3, "hidden_size": 32, "wandb": "disabled"},
-        "export": {"tuning_tokens": 200, "costs": {"token": 0.02}},
+        "export": {"warm_cache": True, "tuning_tokens": 200, "costs": {"token": 0.02}},
         "evaluate": {"prompts_per_workload": 3},
     }
     path = folder / "tiny.yaml"

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from hvd import Decoder, HVDError, Predictor
 from hvd.cache.features import FEATURE_NAMES
-from runs import error_of, hvd, hvd_train, table
+from runs import error_of, hvd, hvd_train, metrics_of, table
 from tiny import stock_greedy, tiny_model, tiny_tokenizer
 
 
@@ -57,6 +57,12 @@ def test_the_warm_cache_is_announced_and_can_be_left_out(finished, output):
     names = {path.name for path in (output / "export").iterdir()}
     assert names == {"manifest.json", "predictor.pt", "predictor.safetensors"}
     assert not Decoder.from_pretrained(output / "export")._engine.cache.outputs
+    cold, warm = (metrics_of(run)["predictor"] for run in (output, finished.output))
+    assert cold["oracle_share"] < warm["oracle_share"]
+
+
+def test_standard_input_must_be_utf8(finished):
+    assert "UTF-8" in error_of(hvd("generate", "--bundle", finished.bundle, "-", input=b"caf\xe9"))
 
 
 @pytest.mark.parametrize(

@@ -165,6 +165,16 @@ def test_the_generation_config_is_honoured(setting):
     assert scripted(model, PROMPT, plain).generate(PROMPT, 40).token_ids == expected
 
 
+def test_a_request_may_not_cross_a_switch_of_rotation():
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    model = tiny_model("phi3", original_max_position_embeddings=32, rope_parameters=rope)
+    decoder = Decoder(model)
+    with pytest.raises(HVDError, match="lower max_new_tokens to 22"):
+        decoder.generate(PROMPT, 23)
+    for prompt in (PROMPT, PROMPT * 3):
+        assert decoder.generate(prompt, 22).token_ids == stock_greedy(model, prompt, 22)
+
+
 def test_beam_search_is_refused_by_name():
     model = tiny_model()
     model.generation_config.num_beams = 4

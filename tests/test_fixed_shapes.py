@@ -67,6 +67,15 @@ def test_fixed_shapes_change_neither_tokens_nor_cycles(method, drafter):
     assert padded._engine.model.target.capture is counting
 
 
+def test_a_request_captures_nothing_after_capture_all():
+    stock, captured = tiny_model(), []
+    decoder = on_fixed_shapes(stock, lambda run: captured.append(run) or run)
+    decoder._engine.model.target.capture_all(len(PROMPT) + 150, ())
+    before = len(captured)
+    assert decoder.generate(PROMPT, 150).token_ids == stock_greedy(stock, PROMPT, 150)
+    assert len(captured) == before
+
+
 def stale(run):
     outputs = Scores(run().logits, None)
     return lambda: outputs
@@ -112,6 +121,7 @@ def test_graphs_score_trees_and_roll_back():
     stock = tiny_model("qwen3", head_dim=64).cuda()
     graphs = Model(stock).target
     assert_verifies_like_a_plain_pass(graphs, stock, atol=1e-3)
+    assert graphs.memory.shape[3] > fixed.SHORTEST_SPAN  # so it has dropped graphs, and made more
     assert graphs.capture is not None
 
 

@@ -86,6 +86,18 @@ def test_the_estimate_counts_the_cycles_that_decoding_takes(finished):
     )
 
 
+def test_a_drafter_that_cannot_run_gets_the_papers_threshold(from_logs, model_folder, tmp_path):
+    output = shutil.copytree(from_logs[1], tmp_path / "out", symlinks=True)
+    hvd_train(from_logs[0], output, LOGGED, f"drafter.model={model_folder}")
+    assert Predictor.load(output / "export").threshold == 6
+
+
+def test_scoring_a_bundle_on_its_own_training_data_warns(from_logs, tmp_path):
+    config, output, _ = from_logs
+    arguments = ["--evaluate", output / "export", "--prompts", config.with_name("logs.jsonl")]
+    assert "already in the bundle's cache" in hvd_train(None, tmp_path, *arguments).stderr
+
+
 def test_prompts_without_responses_are_refused(finished, tmp_path):
     failed = hvd_train(finished.config, tmp_path, LOGGED, succeeds=False)
     assert "no logged response" in error_of(failed)

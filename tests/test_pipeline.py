@@ -121,7 +121,8 @@ def test_evaluation_resumes_prompt_by_prompt(finished, output):
     times = [path.stat().st_mtime_ns for path in others]
     before = json.loads(first.read_text())["methods"]
     first.unlink()
-    hvd_train(finished.config, output)
+    hvd_train(finished.config, output, "evaluate.prompts_per_workload=1")
+    hvd_train(finished.config, output, "evaluate.logit_margin=0.5")
     assert [path.stat().st_mtime_ns for path in others] == times
     # Alone, it meets the cache that it met among the others.
     after = json.loads(first.read_text())["methods"]
@@ -162,6 +163,7 @@ def test_a_draft_model_goes_into_the_bundle(finished, output, model_folder):
             "Unknown config key train.learnig_rate; did you mean learning_rate?",
         ),
         (["prompts.workloads.words.colum=a"], "did you mean column?"),
+        (["prompts.workloads.path.colum=a"], "did you mean column?"),
         (["zzz.key=1"], "Unknown config key zzz; use one of target, prompts"),
         (["train.epochs=0"], "train.epochs: Input should be greater than 0"),
         (["train.epochs"], "section.key=value"),

@@ -33,7 +33,7 @@ def generate(
 ) -> None:
     """Print the model's answer, and on standard error how fast it came."""
     with command():
-        text = sys.stdin.read() if prompt == "-" else prompt
+        text = sys.stdin.buffer.read().decode(errors="surrogateescape") if prompt == "-" else prompt
         if not text.strip():
             raise HVDError("The prompt is empty; give some text.")
         decoder = Decoder.from_pretrained(

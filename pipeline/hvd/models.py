@@ -51,7 +51,21 @@ class Model:
                 "encode it with this model's tokenizer."
             )
         most = min(max_new_tokens, self.room_after(len(prompt)))
+        switch = _rotation_switch(self.config)
+        if len(prompt) <= switch < len(prompt) + most - 1:
+            raise HVDError(
+                f"This model changes its position encoding after {switch} tokens, which HVD cannot "
+                f"follow within a request; lower max_new_tokens to {switch + 1 - len(prompt)}."
+            )
         return Rules(self.generation_config, len(prompt), most, self.target.device)
+
+
+def _rotation_switch(config: Any) -> int:
+    """Past it, a position's rotation depends on the length of the pass that it is in."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        return int(rope["original_max_position_embeddings"])
+    return context_limit(config) if rope.get("rope_type") == "dynamic" else sys.maxsize
 
 
 def context_limit(config: Any) -> int:

@@ -86,9 +86,8 @@ def _explain(error: ValidationError) -> str:
 
 def _known_keys(section: Sequence[str]) -> list[str]:
     model: type[BaseModel] = Config
-    for key in section:
-        if key in model.model_fields:  # otherwise, a workload's name
-            annotation = model.model_fields[key].annotation
-            kinds = (annotation, *get_args(annotation))
-            model = next(kind for kind in kinds if hasattr(kind, "model_fields"))  # type: ignore[assignment]
+    for key in section[:2]:  # a third part is a workload's name
+        annotation: Any = model.model_fields[key].annotation
+        kinds = (annotation, *get_args(annotation))
+        model = next(kind for kind in kinds if hasattr(kind, "model_fields"))
     return list(model.model_fields)

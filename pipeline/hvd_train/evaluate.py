@@ -11,7 +11,7 @@ from hvd.predictor import Predictor
 from hvd_train.config import Config
 from hvd_train.corpus import Trace, read_traces, sample_traces, whole_prompts
 from hvd_train.courses import make_course
-from hvd_train.files import files_in, write_json
+from hvd_train.files import write_json
 from hvd_train.network import PayoffNetwork
 from hvd_train.quality import predictor_quality
 from hvd_train.replay import replay_traces
@@ -31,12 +31,12 @@ def evaluate_bundle(config: Config, output: Path, bundle: Path) -> None:
     network = PayoffNetwork.load(predictor.bundle.check(WEIGHTS))
     traces = read_traces(output)
     test_states = States(output / "replay", "test")
-    records: dict[Path, Record] = {}
+    (folder / "prompts").mkdir(parents=True, exist_ok=True)  # DVC expects it, timed or not
+    timer = None
     if config.traces.source == "model":
         samples = sample_traces(traces, "test", config.evaluate.prompts_per_workload)
-        timer = Timer(config, predictor, policies(predictor))
-        records = timer.records(samples, folder / "prompts")
-        speeds = _measured(config, predictor, list(records.values()))
+        timer = Timer(config, predictor, policies(predictor), folder / "prompts")
+        speeds = _measured(config, predictor, timer.records(samples))
     else:
         speeds = _estimated(config, predictor, network, traces)
     metrics = {
@@ -47,8 +47,8 @@ def evaluate_bundle(config: Config, output: Path, bundle: Path) -> None:
         **speeds,
     }
     write_json(folder / "metrics.json", metrics)
-    for stale in set(files_in(folder / "prompts")) - records.keys():
-        stale.unlink()
+    if timer:
+        timer.remove_stale_records()
 
 
 def policies(predictor: Predictor) -> dict[str, Policy]:
@@ -84,7 +84,7 @@ def _measured(config: Config, predictor: Predictor, records: list[Record]) -> Me
     return {
         "estimate": False,
         "machine": machine(config.target.device),
-        "logit_margin": records[0]["logit_margin"],
+        "logit_margin": max(record["logit_margin"] for record in records),
         "largest_logit_gap": max(record["largest_logit_gap"] for record in records),
         **_by_workload(summarise, records, [record["workload"] for record in records]),
     }

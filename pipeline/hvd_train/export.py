@@ -54,6 +54,9 @@ def export_bundle(config: Config, output: Path, folder: Path) -> None:
     tuner = Tuner(config, network, classes, warm, config.drafter.for_model(runnable))
     speedups = tuner.speedups(traces)
     best = {method: max(curve, key=curve.__getitem__) for method, curve in speedups.items()}
+    if config.drafter.model and config.traces.source != "model":
+        best = dict.fromkeys(best, config.train.threshold)
+        note("export: the drafter cannot run without weights, so train.threshold stands untuned")
 
     arrays = {name: tensor.numpy() for name, tensor in network.state_dict().items()}
     (folder / WEIGHTS).write_bytes(safetensors.numpy.save({**arrays, "token_classes": classes}))
@@ -85,7 +88,7 @@ def export_bundle(config: Config, output: Path, folder: Path) -> None:
     )
     write_json(folder / MANIFEST, manifest)
     note(
-        f"export: validation chose the threshold {best['hvd']:g} for hvd "
+        f"export: the threshold is {best['hvd']:g} for hvd "
         f"and {best['frequency_hybrid']:g} for frequency_hybrid"
     )
     if config.export.warm_cache:

@@ -12,8 +12,6 @@ from hvd.targets.interface import Block, top_tokens
 from hvd.tree import Tree
 from hvd_train.progress import note
 
-_FIRST_OUTPUT_ROOM = 256
-
 
 @dataclass
 class Generated:
@@ -77,8 +75,7 @@ def generate_batch(
     rules = [model.rules_for(prompt, max_new_tokens) for prompt in prompts]
     results = [Generated() for _ in prompts]
     tops: list[list[Any]] = [[] for _ in prompts]
-    room = max(map(len, prompts)) + min(max_new_tokens, _FIRST_OUTPUT_ROOM)
-    session = model.target.open(len(prompts), room)
+    session = model.target.open(len(prompts), max(map(len, prompts)) + max_new_tokens)
     running = list(range(len(prompts)))
     blocks = [Block(prompt[:-1], Tree.chain(prompt[-1])) for prompt in prompts]
     while True:

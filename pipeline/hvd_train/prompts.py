@@ -33,15 +33,14 @@ class _Encoded:
 
 def prompt_limit(config: Config) -> int:
     """A prompt must leave room for the answer. Logs are only replayed, so they have no limit."""
-    limit = config.prompts.max_tokens or sys.maxsize
     if config.is_logged:
-        return limit
+        return sys.maxsize
     context = context_limit(target_config(config.target))
     if config.traces.max_new_tokens >= context:
         raise HVDError(
             f"traces.max_new_tokens leaves no room in the model's context of {context}; lower it."
         )
-    return min(limit, context - config.traces.max_new_tokens)
+    return min(config.prompts.max_tokens or context, context - config.traces.max_new_tokens)
 
 
 def write_prompts(config: Config, folder: Path, only_split: Split | None = None) -> None:

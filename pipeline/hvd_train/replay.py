@@ -25,6 +25,7 @@ from hvd_train.workers import run_tasks
 
 STATES_PER_SHARD = 500_000
 STATES_PER_ROW_GROUP = 16_384  # training shuffles row groups
+_DISTINCTIVE_OUTPUT = 16  # tokens; shorter ones repeat by chance
 DRAFT_LENGTH = FEATURE_NAMES.index("draft_length")
 
 
@@ -48,9 +49,12 @@ def write_replay(config: Config, output: Path, folder: Path, bundle: Bundle | No
     settings = bundle.manifest.cache if bundle else config.cache
     if bundle:
         warm = bundle.warm_cache(bundle.manifest.target.vocab_size)
+        _warn_of_known_outputs(traces, warm.outputs)
         shards = cut_shards("test", traces, warm.outputs)
     else:
-        shards = plan_shards(traces, config.replay.folds, settings.max_tokens)
+        shards = plan_shards(
+            traces, config.replay.folds, settings.max_tokens, config.export.warm_cache
+        )
 
     def work(shard: Shard) -> tuple[str, pa.Table]:
         return shard.name, replay_shard(shard, settings, classes)
@@ -63,7 +67,18 @@ def write_replay(config: Config, output: Path, folder: Path, bundle: Bundle | No
     note(f"replay: {states} states")
 
 
-def plan_shards(traces: Sequence[Trace], folds: int, cache_tokens: int) -> Iterator[Shard]:
+def _warn_of_known_outputs(traces: Sequence[Trace], warm: Sequence[Ints]) -> None:
+    known = {output.tobytes() for output in warm if len(output) >= _DISTINCTIVE_OUTPUT}
+    if count := sum(trace.output.tobytes() in known for trace in traces):
+        note(
+            f"Warning: {count} of {len(traces)} outputs are already in the bundle's cache. If it "
+            "was trained on these prompts, the figures flatter it; give only new ones."
+        )
+
+
+def plan_shards(
+    traces: Sequence[Trace], folds: int, cache_tokens: int, ships_warm: bool = True
+) -> Iterator[Shard]:
     """A training trace meets only other folds, or it would find itself in the cache."""
     by_fold: list[list[Trace]] = [[] for _ in range(folds)]
     for trace in traces:
@@ -72,7 +87,7 @@ def plan_shards(traces: Sequence[Trace], folds: int, cache_tokens: int) -> Itera
     for number, fold in enumerate(by_fold):
         others = (trace for other in by_fold if other is not fold for trace in other)
         yield from cut_shards(f"train-{number:02}", fold, warm_outputs(others, cache_tokens))
-    shipped = warm_outputs(traces, cache_tokens)
+    shipped = warm_outputs(traces, cache_tokens) if ships_warm else []
     for split in ("validation", "test"):
         held_out = [trace for trace in traces if trace.request.split == split]
         yield from cut_shards(split, held_out, shipped)

@@ -16,6 +16,7 @@ from hvd.loading import pick_device
 from hvd.models import Model
 from hvd.policies import Policy
 from hvd.predictor import Predictor
+from hvd.targets.fixed import FixedTarget
 from hvd_train.config import Config
 from hvd_train.corpus import Trace
 from hvd_train.exactness import Exactness
@@ -43,39 +44,62 @@ def _processor() -> str:
 
 
 class Timer:
+    """Records in `folder` are reused if nothing that decides them has changed."""
+
     def __init__(
-        self, config: Config, predictor: Predictor, policies: Mapping[str, Policy]
+        self, config: Config, predictor: Predictor, policies: Mapping[str, Policy], folder: Path
     ) -> None:
         self._config = config
         self._predictor = predictor
         self._policies = policies
-
-    def records(self, samples: list[tuple[Trace, list[int]]], folder: Path) -> dict[Path, Record]:
-        """Results already in `folder` are reused if nothing that decides them has changed."""
-        config, target = self._config, self._config.target
+        self._folder = folder
+        target = config.target
         conditions = [
-            self._predictor.bundle.manifest,
-            {name: policy.threshold for name, policy in self._policies.items()},
+            predictor.bundle.manifest,
+            {name: policy.threshold for name, policy in policies.items()},
             [model_identity(target.model, target.revision), target.dtype, machine(target.device)],
-            [config.traces.max_new_tokens, config.evaluate.logit_margin],
+            config.traces.max_new_tokens,
         ]
-        records = {}
+        self._conditions = digest(conditions)[:12]
+
+    def records(self, samples: list[tuple[Trace, list[int]]]) -> list[Record]:
+        records = []
         with progress("evaluate", len(samples)) as advance:
             for number, (trace, prompt) in enumerate(samples):
-                path = folder / f"{digest([conditions, trace.request.id, prompt])[:24]}.json"
-                try:
-                    records[path] = json.loads(path.read_bytes())
-                except (FileNotFoundError, ValueError):
-                    records[path] = self._time(trace, prompt, number)
-                    write_json(path, records[path])
+                name = f"{self._conditions}-{digest([trace.request.id, prompt])[:16]}.json"
+                record = self._kept(self._folder / name)
+                if record is None:
+                    record = self._time(trace, prompt, number)
+                    write_json(self._folder / name, record)
+                records.append(record)
                 advance(1)
         return records
+
+    def remove_stale_records(self) -> None:
+        for path in self._folder.glob("*.json"):
+            if not path.name.startswith(self._conditions):
+                path.unlink()
+
+    def _kept(self, path: Path) -> Record | None:
+        """It must also pass today's check of exactness."""
+        try:
+            record: Record = json.loads(path.read_bytes())
+        except (FileNotFoundError, ValueError):
+            return None
+        margin = self._config.evaluate.logit_margin
+        passes = (
+            record["default_check"] if margin is None else record["largest_logit_gap"] <= margin
+        )
+        return record if passes else None
 
     def _time(self, trace: Trace, prompt: list[int], number: int) -> Record:
         engine, exactness = self._decoder
         names = list(self._policies)
         first = number % len(names)  # no method always runs first
         most = self._config.traces.max_new_tokens
+        if isinstance(target := engine.model.target, FixedTarget):  # no method pays for a capture
+            for taps in ((), engine.drafter.taps):
+                target.capture_all(len(prompt) + most, taps)
         results = {
             name: run_request(engine, prompt, most, self._policies[name], remember=False)
             for name in names[first:] + names[:first]
@@ -85,6 +109,7 @@ class Timer:
             "format_version": 1,
             "id": trace.request.id,
             "workload": trace.request.workload,
+            "default_check": self._config.evaluate.logit_margin is None,
             "logit_margin": exactness.margin,
             "largest_logit_gap": exactness.check(trace.request.id, prompt, outputs),
             "methods": {

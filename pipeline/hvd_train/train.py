@@ -112,12 +112,14 @@ def train_predictor(config: Config, output: Path, folder: Path) -> None:
         trainer.fit(module, epochs, _Epochs(validation, SCORING_BATCH))
     if not trainer.is_global_zero:
         return
-    if best.best_model_score is None or not best.best_model_score.isfinite():
-        raise HVDError("Training diverged; lower train.learning_rate.")
-
+    if not best.best_model_path:
+        raise HVDError("Training ended before any validation; check train.trainer.")
     checkpoint = torch.load(folder / "best.ckpt", "cpu", weights_only=True)
     module.cpu().load_state_dict(checkpoint["state_dict"])
-    safetensors.torch.save_file(network.state_dict(), folder / WEIGHTS)
+    with torch.no_grad():
+        if not network(network.highest.expm1()).square().isfinite():
+            raise HVDError("Training diverged; lower train.learning_rate.")
+    (folder / WEIGHTS).write_bytes(safetensors.torch.save(network.state_dict()))
     quality = predictor_quality(network, validation, settings.threshold)
     write_json(
         folder / "metrics.json",

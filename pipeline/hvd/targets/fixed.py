@@ -1,7 +1,7 @@
 """Verification in a few fixed shapes over one static buffer, so that CUDA graphs can replay it.
 
 A GPU spends most of a short pass waiting for Python to launch kernels. Prompts and batches keep
-the eager path. Nothing here needs a GPU but `cuda_graphs`, so tests run the rest on the CPU.
+the eager path. Nothing here needs a GPU but `CudaGraphs`, so tests run the rest on the CPU.
 """
 
 import warnings
@@ -16,6 +16,7 @@ from hvd.errors import first_line
 from hvd.targets.interface import Block, Scores
 from hvd.targets.lean import LeanSession, LeanTarget, pad_blocks
 from hvd.targets.lean_model import Inputs, LeanModel
+from hvd.tree import Tree
 
 WIDTHS = (1, 8, 16, 40, 64)  # the paper's trees have 32 tokens, and its cache drafts up to 33
 SHORTEST_SPAN = 512  # spans of memory double from here
@@ -24,28 +25,33 @@ Run = Callable[[], Scores]
 Capture = Callable[[Run], Run]
 
 
-def cuda_graphs(device: torch.device) -> Capture:
-    """The graphs share their scratch memory, since no two run at once."""
-    return partial(_cuda_graph, device=device, pool=torch.cuda.graph_pool_handle())
+class CudaGraphs:
+    """Captures passes. The graphs share their scratch memory, since no two run at once."""
 
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._alive: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
 
-def _cuda_graph(run: Run, device: torch.device, pool: object) -> Run:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.device(device):
-        # Libraries set themselves up on first use, which a graph must not record.
-        stream = torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            run()
-        torch.cuda.current_stream().wait_stream(stream)
-        with torch.cuda.graph(graph, pool, stream, "thread_local"):  # type: ignore[arg-type]
-            scores = run()
+    def __call__(self, run: Run) -> Run:
+        graph = torch.cuda.CUDAGraph()
+        # A pool may not be used again once its last graph is gone.
+        pool = next((other.pool() for other in self._alive), None)
+        with torch.cuda.device(self._device):
+            # Libraries set themselves up on first use, which a graph must not record.
+            stream = torch.cuda.Stream()
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                run()
+            torch.cuda.current_stream().wait_stream(stream)
+            with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
+                scores = run()
+        self._alive.add(graph)
 
-    def replay() -> Scores:
-        graph.replay()
-        return scores
+        def replay() -> Scores:
+            graph.replay()
+            return scores
 
-    return replay
+        return replay
 
 
 class FixedTarget(LeanTarget):
@@ -70,6 +76,15 @@ class FixedTarget(LeanTarget):
             self._passes.clear()  # they point into the old buffer
             self.memory = self.model.new_memory(1, _span(tokens))
             self.memory[:, :, :, : old.shape[3]] = old
+
+    @torch.inference_mode()
+    def capture_all(self, tokens: int, taps: Sequence[int]) -> None:
+        """Between requests: capture now every shape that so many tokens could need."""
+        span = _span(tokens + WIDTHS[-1])
+        while span >= SHORTEST_SPAN:
+            for width in (width for width in WIDTHS if width <= span):
+                self.run(Block([], Tree.chain(1, [1] * (width - 1))), span - width, taps)
+            span //= 2
 
     def run(self, block: Block, start: int, taps: Sequence[int]) -> Scores:
         """Scores for the block and its padding."""

@@ -1,12 +1,17 @@
 """The pieces of a Llama-style layer, as plain functions of tensors."""
 
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention, silu
 
 from hvd.targets.linear import Linear
+
+# Not cuDNN's, which builds a plan for every new length of the keys.
+_CUDA_KERNELS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Rotation(NamedTuple):
@@ -43,9 +48,9 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tenso
     batch, tokens, _, dim = queries.shape
     kv_heads = keys.shape[1]
     stacked = queries.view(batch, tokens, kv_heads, -1).transpose(1, 2)
-    mixed = scaled_dot_product_attention(
-        stacked.reshape(batch, kv_heads, -1, dim), keys, values, bias
-    )
+    stacked = stacked.reshape(batch, kv_heads, -1, dim)
+    with sdpa_kernel(_CUDA_KERNELS) if queries.is_cuda else nullcontext():
+        mixed = scaled_dot_product_attention(stacked, keys, values, bias)
     return mixed.reshape(batch, kv_heads, tokens, -1).transpose(1, 2).reshape(batch * tokens, -1)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from hvd.targets.fixed import FixedTarget, cuda_graphs
+from hvd.targets.fixed import CudaGraphs, FixedTarget
 from hvd.targets.interface import Block, Drafts, Target
 from hvd.targets.lean import LeanTarget
 from hvd.targets.lean_model import LeanModel, is_supported
@@ -37,7 +37,7 @@ def make_target(model: Any) -> Target:
 
 def _lean_target(model: LeanModel) -> LeanTarget:
     if model.device.type == "cuda":
-        return FixedTarget(model, cuda_graphs(model.device))
+        return FixedTarget(model, CudaGraphs(model.device))
     return LeanTarget(model)
 
 
