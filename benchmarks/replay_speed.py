@@ -74,10 +74,11 @@ def enlarged(traces, times, vocabulary):
 
 def cost_at(run, times):
     """In a new process: seconds, and how far its peak memory rose, in MB."""
-    traces, classes = read_traces(run), Predictor.load(run / "export").token_classes
+    traces, predictor = read_traces(run), Predictor.load(run / "export")
+    classes, vocabulary = predictor.token_classes, predictor.bundle.manifest.target.vocab_size
     ours(traces[:5], classes)
     before = psutil.Process().memory_info().rss
-    seconds, _ = ours(list(enlarged(traces, times, len(classes))), classes)
+    seconds, _ = ours(list(enlarged(traces, times, vocabulary)), classes)
     return seconds, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before) / 2**20
 
 
