@@ -3,18 +3,13 @@
 python benchmarks/decoding.py artifacts/smollm2_360m editeval
 """
 
-import statistics
-import time
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from unittest.mock import patch
 
 import torch
 import typer
 
 from hvd import Predictor
-from hvd.cache.suffix_cache import Lookup
 from hvd.commands import command
 from hvd.decoder import build_engine, run_request
 from hvd.loading import load_model, load_tokenizer
@@ -47,29 +42,6 @@ def best_prompt_lookup(plain, prompts):
     print_table(["on validation", "seconds"], [(n, f"{sum(s):.1f}") for n, s in seconds.items()])
     best = min(seconds, key=lambda name: sum(seconds[name]))
     return best, contenders[best]
-
-
-def drafting_microseconds(engine, policy, prompts, max_new_tokens):
-    """Per cycle of live decoding, when the model's pass has emptied the processor's caches."""
-    spent = [0.0]
-
-    def timed(function):
-        def call(*arguments):
-            started = time.perf_counter()
-            result = function(*arguments)
-            spent[-1] += 1e6 * (time.perf_counter() - started)
-            return result
-
-        return call
-
-    policy = replace(policy, payoff=timed(policy.payoff))
-    with patch.multiple(
-        Lookup, extend=timed(Lookup.extend), draft=property(timed(Lookup.draft.fget))
-    ):
-        for prompt in prompts:
-            for _ in engine.decode(prompt, max_new_tokens, policy, remember=False):
-                spent.append(0.0)
-    return spent[:-1]
 
 
 def main(
@@ -106,12 +78,6 @@ def main(
         rows.append((name, *speed, *ratios, f"{same}/{len(tests)}"))
     titles = ["method", "tokens/s", "tokens/cycle", *(f"vs {name}" for name in baselines), "same"]
     print_table(titles, rows)
-
-    spent = drafting_microseconds(engine, policies(predictor)["hvd"], tests[:5], max_new_tokens)
-    print(
-        f"Cache update, look-up, features and predictor, over {len(spent)} cycles: mean "
-        f"{statistics.mean(spent):.0f} us, median {statistics.median(spent):.0f} us"
-    )
 
 
 if __name__ == "__main__":

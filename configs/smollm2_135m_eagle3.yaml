@@ -50,4 +50,4 @@ export:
   warm_cache: true
 
 evaluate:
-  prompts_per_workload: 5
+  prompts_per_workload: 3

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from hvd.bundle import WEIGHTS, Bundle
 from hvd.cache.features import FEATURE_NAMES, Floats
-from hvd.cache.mlp import Network, run_network
+from hvd.cache.mlp import Network, predict_payoff, run_network
 from hvd.cache.suffix_cache import Lookup
 from hvd.errors import HVDError, first_line
 from hvd.loading import tokenizer_fingerprint
@@ -40,7 +40,7 @@ class Predictor:
         return self.bundle.manifest.threshold
 
     def payoff(self, lookup: Lookup) -> float:
-        return self.predict(lookup.features(self.token_classes))
+        return predict_payoff(self._network, lookup.state, self.token_classes)
 
     def predict(self, features: Floats) -> float:
         if features.shape != (len(FEATURE_NAMES),):
@@ -77,5 +77,5 @@ def _network(arrays: dict[str, NDArray[Any]]) -> Network:
         scaling.astype(np.float32),
         np.concatenate(parameters).astype(np.float32),
         np.array(widths, np.int64),
-        np.empty((2, max(widths)), np.float32),
+        np.empty((3, max(widths)), np.float32),
     )

@@ -53,7 +53,13 @@ def _slot(automaton: Automaton, node: int, token: int) -> int:
 
 @kernel
 def _find_edge(automaton: Automaton, node: int, token: int) -> int:
-    edge: int = automaton.slots[_slot(automaton, node, token)]
+    # Most nodes have one edge. A first edge is not hashed, which saves a miss in memory.
+    edge: int = automaton.rows[node, FIRST_EDGE]
+    if edge == NONE or automaton.rows[edge, TOKEN] == token:
+        return edge
+    if automaton.rows[edge, SIBLING] == NONE:
+        return NONE
+    edge = automaton.slots[_slot(automaton, node, token)]
     return edge if edge else NONE
 
 
@@ -85,9 +91,14 @@ def _add_edge(automaton: Automaton, node: int, token: int, target: int) -> int:
     automaton.sizes[USED] += 1
     row = automaton.rows[edge]
     row[TOKEN], row[SOURCE], row[TARGET] = token, node, target
-    row[SIBLING] = automaton.rows[node, FIRST_EDGE]
-    _write(automaton, node, FIRST_EDGE, edge)
-    automaton.slots[_slot(automaton, node, token)] = edge
+    first = automaton.rows[node, FIRST_EDGE]
+    if first == NONE:
+        row[SIBLING] = NONE
+        _write(automaton, node, FIRST_EDGE, edge)
+    else:
+        row[SIBLING] = automaton.rows[first, SIBLING]
+        _write(automaton, first, SIBLING, edge)
+        automaton.slots[_slot(automaton, node, token)] = edge
     return edge
 
 
@@ -188,10 +199,15 @@ def add_tokens(automaton: Automaton, place: Place, tokens: Ints, depth: int) -> 
 
 
 @kernel
+def _is_hashed(rows: Ints, row: int) -> bool:
+    return bool(rows[row, TOKEN] != NONE and rows[rows[row, SOURCE], FIRST_EDGE] != row)
+
+
+@kernel
 def rehash(automaton: Automaton) -> None:
     rows = automaton.rows
     for edge in range(automaton.sizes[USED]):
-        if rows[edge, TOKEN] != NONE:
+        if _is_hashed(rows, edge):
             automaton.slots[_slot(automaton, rows[edge, SOURCE], rows[edge, TOKEN])] = edge
 
 
@@ -201,7 +217,7 @@ def undo(automaton: Automaton) -> None:
     rows, sizes = automaton.rows, automaton.sizes
     # Linear probing allows plain deletion in the reverse order of insertion.
     for edge in range(sizes[USED] - 1, sizes[PROTECTED] - 1, -1):
-        if rows[edge, TOKEN] != NONE:
+        if _is_hashed(rows, edge):
             automaton.slots[_slot(automaton, rows[edge, SOURCE], rows[edge, TOKEN])] = 0
     for entry in range(sizes[JOURNALED]):
         row = automaton.journal[entry, COLUMNS]

@@ -43,9 +43,10 @@ class Index:
 
 
 def _allocate(tokens: int) -> Automaton:
+    # The edges past each node's first are fewer than the tokens, so half the slots stay free.
     return Automaton(
         rows=np.empty((ROWS_PER_TOKEN * tokens + 1, COLUMNS), np.int32),
-        slots=np.zeros(1 << (4 * tokens).bit_length(), np.int32),
+        slots=np.zeros(1 << (2 * tokens).bit_length(), np.int32),
         sizes=np.zeros(3, np.int64),
         journal=np.empty((0, COLUMNS + 1), np.int32),
         journaled=np.zeros(0, np.bool_),

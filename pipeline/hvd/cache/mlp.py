@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hvd.cache.features import Floats
+from hvd.cache.drafting import Record
+from hvd.cache.features import Floats, TokenClasses, write_features
 from hvd.cache.jit import kernel
 
 
@@ -15,7 +16,7 @@ class Network(NamedTuple):
     scaling: Floats  # four rows: each feature's lowest, highest, mean and spread, after log1p
     parameters: Floats  # per layer: the biases, then one row of weights per input
     widths: np.ndarray
-    scratch: Floats  # two rows of the greatest width
+    scratch: Floats  # three rows of the greatest width
 
 
 @kernel
@@ -44,3 +45,11 @@ def run_network(network: Network, features: Floats) -> float:
         start += width
         inputs, outputs = outputs, inputs
     return float(inputs[0])
+
+
+@kernel
+def predict_payoff(network: Network, states: Record, token_classes: TokenClasses) -> float:
+    """Features and network in one call, since a call costs more than the features do."""
+    features = network.scratch[2, : network.widths[0]]
+    write_features(features, states[0], token_classes)
+    return run_network(network, features)

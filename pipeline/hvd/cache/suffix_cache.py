@@ -45,12 +45,14 @@ class Lookup:
         self._request = prefix.index
         self._shared = shared
         self._limits = limits
-        self._state = np.zeros(1, kernels.STATE)
-        draft = self._state["draft"]
-        self._score, self._length, self._tokens = draft["score"], draft["length"], draft["tokens"]
+        self.state = np.zeros(1, kernels.STATE)
+        # The model's pass empties the processor's caches, and numpy's indexing is a lot of code.
+        draft = self.state["draft"]
+        self._score, self._length = draft["score"].data, draft["length"].data
+        self._tokens = draft["tokens"][0].data
         self._request.make_room(len(prompt) - prefix.length)
         kernels.start(
-            self._state,
+            self.state,
             self._request.automaton,
             shared.automaton,
             limits,
@@ -65,16 +67,16 @@ class Lookup:
 
     @property
     def draft(self) -> list[int]:
-        tokens: list[int] = self._tokens[0, : self._length[0]].tolist()
+        tokens: list[int] = self._tokens[: self._length[0]].tolist()
         return tokens
 
     def features(self, token_classes: TokenClasses) -> Floats:
         features = np.empty(len(FEATURE_NAMES), np.float32)
-        kernels.describe(self._state, token_classes, features)
+        kernels.describe(self.state, token_classes, features)
         return features
 
     def extend(self, tokens: Sequence[int]) -> None:
-        kernels.advance(self._state, *self._room_for(tokens), self._limits, _as_ints(tokens))
+        kernels.advance(self.state, *self._room_for(tokens), self._limits, _as_ints(tokens))
         self.output.extend(tokens)
 
     def replay(self, output: Ints, token_classes: TokenClasses) -> tuple[Floats, Ints]:
@@ -83,7 +85,7 @@ class Lookup:
         accepted = np.empty(len(output), np.int32)
         indexes = self._room_for(output)
         kernels.replay(
-            self._state, *indexes, self._limits, _as_ints(output), token_classes, features, accepted
+            self.state, *indexes, self._limits, _as_ints(output), token_classes, features, accepted
         )
         self.output.extend(output.tolist())
         return features, accepted
