@@ -11,6 +11,7 @@ from hvd.targets.interface import Block
 from hvd.tree import Tree
 from hvd_train.eagle3.examples import read_examples
 from hvd_train.eagle3.module import HeadTraining, unroll
+from hvd_train.eagle3.muon import Muon
 from runs import error_of, fresh_stages, hvd_train, metrics_of, table
 from test_eagle3 import VECTORS, drafter_for, target
 
@@ -37,6 +38,24 @@ def test_training_sees_what_drafting_sees():
     steps = unroll(drafter.head, torch.tensor(tokens), pass_over(tokens[:-2])[1].hidden, 4, 3)
     best = torch.stack([logits[0].log_softmax(0).max() for logits in steps])
     assert best.cumsum(0).tolist() == pytest.approx(sums, abs=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(24, 40), (40, 24)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_muon_moves_weights_as_torchs_does(shape, dtype):
+    torch.manual_seed(0)
+    start = torch.randn(shape)
+    ours, theirs = (torch.nn.Parameter(start.clone()) for _ in range(2))
+    optimizers = [
+        Muon([ours], 0.1, dtype),
+        torch.optim.Muon([theirs], weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
+    ]
+    for gradient in torch.randn(4, *shape):
+        ours.grad, theirs.grad = gradient.clone(), gradient.clone()
+        for optimizer in optimizers:
+            optimizer.param_groups[0]["lr"] = 0.1
+            optimizer.step()
+    assert (ours - theirs).norm() < 0.05 * (theirs - start).norm()
 
 
 def test_a_head_learns_from_training_prompts_alone(finished):

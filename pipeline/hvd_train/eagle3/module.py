@@ -14,6 +14,7 @@ from hvd.targets.layers import attend, attention_bias
 from hvd.targets.linear import Linear
 from hvd_train.config import HeadTrainingConfig
 from hvd_train.eagle3.examples import Example, Features
+from hvd_train.eagle3.muon import Muon
 
 STEP_WEIGHT = 0.8  # each step further ahead counts this much less
 _WARM_UP_SHARE = 0.05
@@ -107,7 +108,7 @@ class HeadTraining(lightning.LightningModule):
         named = self._named()
         matrices = [named.pop(name) for name in self._names if name == "fc" or "_proj" in name]
         return [
-            torch.optim.Muon(matrices, weight_decay=_WEIGHT_DECAY, adjust_lr_fn="match_rms_adamw"),
+            Muon(matrices, _WEIGHT_DECAY, self._frozen["embed_tokens"].dtype),
             torch.optim.AdamW(named.values(), betas=(0.9, 0.95), weight_decay=0),
         ]
 
