@@ -7,6 +7,13 @@ from hvd_train.trace_store import TraceStore
 from runs import hvd_train, table
 
 
+def title_of(process):
+    try:
+        return " ".join(process.cmdline())
+    except psutil.NoSuchProcess:
+        return ""
+
+
 def test_two_workers_give_what_one_process_gives_though_one_is_killed(
     finished, tmp_path, monkeypatch
 ):
@@ -14,9 +21,9 @@ def test_two_workers_give_what_one_process_gives_though_one_is_killed(
 
     def add_and_kill_a_worker(self, traces):
         add(self, traces)
-        children = psutil.Process().children(recursive=True)
-        workers = [child for child in children if "ray::_Worker" in " ".join(child.cmdline())]
         if not killed:
+            children = psutil.Process().children(recursive=True)
+            workers = [child for child in children if "ray::_Worker" in title_of(child)]
             assert len(workers) == 2
             killed.append(workers[0].pid)
             os.kill(workers[0].pid, signal.SIGKILL)
