@@ -2,12 +2,13 @@
 # docs/benchmarks.md says where the prompt files come from.
 target:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
-  dtype: bfloat16
+  dtype: float32
 
 prompts:
   root: data
-  test_share: 0.2
-  validation_share: 0.1
+  test_share: 0.1
+  validation_share: 0.05
+  per_workload: {validation: 5, test: 10}
   workloads:
     editeval:
       path: editeval/edit_eval.jsonl
@@ -20,22 +21,22 @@ prompts:
     alpaca: {dataset: alpaca, path: alpaca/question.jsonl}
     hotpotqa_questions: {path: hotpotqa/distractor.jsonl, column: question}
     musique_questions: {path: musique/musique_ans.jsonl, column: question}
-    edit: {builtin: edit, limit: 700}
+    edit: {builtin: edit, limit: 200}
     tools: {builtin: tools}
     sql: {builtin: sql}
     chat: {builtin: chat}
   train_only: [alpaca, hotpotqa_questions, musique_questions, edit, tools, sql, chat]
 
 traces:
-  max_new_tokens: 320
-  batch_tokens: 49152
+  max_new_tokens: 192
+  batch_tokens: 32768
 
 cache:
   max_tokens: 500000
 
 drafter:
   train:
-    epochs: 5
+    epochs: 4
     steps_ahead: 2
     vocabulary: 5120
 
@@ -50,4 +51,4 @@ export:
   warm_cache: true
 
 evaluate:
-  prompts_per_workload: 3
+  prompts_per_workload: 4

@@ -6,7 +6,7 @@ target:
 prompts:
   root: data
   test_share: 0.2
-  per_workload: {train: 130, validation: 20, test: 20}
+  per_workload: {train: 100, validation: 12, test: 20}
   workloads:
     editeval:
       path: editeval/edit_eval.jsonl
