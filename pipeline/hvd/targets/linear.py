@@ -1,4 +1,4 @@
-"""Linear layers without module overhead, packed for oneDNN where that works."""
+"""Linear layers without module overhead, with packed weights on a CPU."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -6,6 +6,8 @@ from functools import cache
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
+
+from hvd.targets.compact import CompactLinear, fits_bfloat16, native_tile
 
 Linear = Callable[[Tensor], Tensor]
 
@@ -15,8 +17,14 @@ def side_by_side(weights: Sequence[Tensor], biases: Sequence[Tensor | None] = ()
     weights = [weight.detach() for weight in weights]
     present = [bias.detach() for bias in biases if bias is not None]
     bias = torch.cat(present) if present else None
-    if weights[0].device.type == "cpu" and _can_pack(weights[0].dtype):
-        return _packed(torch.cat(weights), bias)
+    if weights[0].is_cpu:
+        dtype, tile = weights[0].dtype, native_tile()
+        # Where oneDNN takes bfloat16, the processor has instructions for it.
+        is_native = dtype == torch.bfloat16 and _can_pack(dtype)
+        if tile and not is_native and all(map(fits_bfloat16, weights)):
+            return CompactLinear(torch.cat(weights), bias, tile)
+        if _can_pack(dtype):
+            return _packed(torch.cat(weights), bias)
     if len(weights) == 1:
         return lambda inputs: linear(inputs, weights[0], bias)
 
