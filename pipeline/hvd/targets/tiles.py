@@ -36,16 +36,18 @@ AVX2, AVX512 = Tile(rows=6, lanes=8), Tile(rows=8, lanes=16)
 def compile_worker(tile: Tile) -> Any:
     """A C function of a job's address. Any number of threads may run it on one job."""
     multiply_tile = _tile_intrinsic(tile)
+    next_claim: Any = intrinsic(_fetch_and_increment)
     tile_rows, block_rows = tile.rows, tile.rows * _TILES_PER_BLOCK
     vector_bytes = 4 * tile.lanes
 
     def work(job: Any) -> None:
-        inputs, weights, outputs, rows, depth, panels = numba.carray(job, len(JOB))[1:]
+        inputs, weights, outputs = job[1], job[2], job[3]
+        rows, depth, panels = job[4], job[5], job[6]
         panel_bytes, input_bytes = depth * vector_bytes, depth * 4
         output_bytes = panels * 2 * vector_bytes
         claims_per_block = -(-panels // _PANELS_PER_CLAIM)
         while True:
-            block, claim = divmod(_claim(job), claims_per_block)
+            block, claim = divmod(next_claim(job), claims_per_block)
             first_row, first_panel = block * block_rows, claim * _PANELS_PER_CLAIM
             if first_row >= rows:
                 return
@@ -71,8 +73,7 @@ def compile_worker(tile: Tile) -> Any:
     return cfunc(types.void(types.CPointer(types.int64)), error_model="numpy")(work)
 
 
-@intrinsic
-def _claim(typing: Any, counter: Any) -> Any:
+def _fetch_and_increment(typing: Any, counter: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.atomic_rmw("add", arguments[0], ir.IntType(64)(1), "monotonic")
 
