@@ -50,6 +50,7 @@ stages:
       - artifacts/${config}/traces
       - stages/replay.py
       - pipeline/hvd_train/replay.py
+      - pipeline/hvd_train/candidates.py
     params:
       - configs/${config}.yaml: [cache, replay, export.warm_cache]
     outs:
@@ -62,6 +63,7 @@ stages:
       - artifacts/${config}/replay
       - stages/train.py
       - pipeline/hvd_train/train.py
+      - pipeline/hvd_train/train_acceptance.py
       - pipeline/hvd_train/network.py
     params:
       - configs/${config}.yaml: [train]

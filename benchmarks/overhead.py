@@ -1,54 +1,96 @@
-"""Times the cache's update and look-up, the features and the predictor, inside live decoding.
+"""Times the drafting of hvd and hvd_tree inside live decoding, and checks hvd_tree's calibration.
 
 python benchmarks/overhead.py artifacts/smollm2_360m
+
+Live, the model's pass has emptied the processor's caches, so a tight loop would flatter both.
 """
 
 import statistics
 import time
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
 import typer
 
 from hvd import Decoder
+from hvd.allocator import Allocation
 from hvd.cache.suffix_cache import Lookup
 from hvd.commands import command
+from hvd.policies import make_policy
+from hvd.predictor import Predictor
 from hvd_train.corpus import read_traces, sample_traces
 
+BINS = 10
 
-def drafting_microseconds(engine, policy, prompts, max_new_tokens):
-    """Per cycle of live decoding, when the model's pass has emptied the processor's caches."""
-    spent = [0.0]
+
+def drafting_seconds(engine, policy, prompts, max_new_tokens):
+    """For each cycle but a prompt's own: the seconds spent on drafting, and in all."""
+    spent, cycles = [0.0], []
 
     def timed(function):
         def call(*arguments):
             started = time.perf_counter()
             result = function(*arguments)
-            spent[-1] += 1e6 * (time.perf_counter() - started)
+            spent[0] += time.perf_counter() - started
             return result
 
         return call
 
-    policy = replace(policy, payoff=timed(policy.payoff))
-    with patch.multiple(
-        Lookup, extend=timed(Lookup.extend), draft=property(timed(Lookup.draft.fget))
-    ):
+    policy = replace(policy, payoff=policy.payoff and timed(policy.payoff))
+    with ExitStack() as patches:
+        for owner, name in ((Lookup, "extend"), (Allocation, "propose"), (Allocation, "observe")):
+            patches.enter_context(patch.object(owner, name, timed(getattr(owner, name))))
+        patches.enter_context(patch.object(Lookup, "draft", property(timed(Lookup.draft.fget))))
         for prompt in prompts:
+            started = None
             for _ in engine.decode(prompt, max_new_tokens, policy, remember=False):
-                spent.append(0.0)
-    return spent[:-1]
+                if started:
+                    cycles.append((spent[0], time.perf_counter() - started))
+                spent[0], started = 0.0, time.perf_counter()
+    return zip(*cycles, strict=True)
 
 
-def main(run: Path, prompts_per_workload: int = 1, max_new_tokens: int = 128):
-    decoder = Decoder.from_pretrained(run / "export")
-    prompts = [ids for _, ids in sample_traces(read_traces(run), "test", prompts_per_workload)]
-    drafting_microseconds(decoder._engine, decoder._policy, prompts[:1], 8)  # loads the kernels
-    spent = drafting_microseconds(decoder._engine, decoder._policy, prompts, max_new_tokens)
-    print(
-        f"Over {len(spent)} cycles: mean {statistics.mean(spent):.0f} us, "
-        f"median {statistics.median(spent):.0f} us"
+def calibration_error(verified):
+    """Expected calibration error over the draft tokens whose parent was accepted."""
+    predicted, accepted = np.array(
+        [
+            (tree.chances[node] / tree.chances[parent], node in path)
+            for tree, path in verified
+            for node, parent in enumerate(tree.parents)
+            if parent in path
+        ]
+    ).T
+    bins = np.minimum(predicted * BINS, BINS - 1).astype(int)
+    return np.abs(np.bincount(bins, predicted - accepted)).sum() / len(bins), len(bins)
+
+
+def main(run: Path, prompts_per_workload: int = 2, max_new_tokens: int = 128):
+    engine, predictor = (
+        Decoder.from_pretrained(run / "export")._engine,
+        Predictor.load(run / "export"),
     )
+    prompts = [ids for _, ids in sample_traces(read_traces(run), "test", prompts_per_workload)]
+    verified, observe = [], Allocation.observe
+
+    def recording(self, block, scores, path):
+        verified.append((block.tree, path))
+        observe(self, block, scores, path)
+
+    for method in predictor.methods:
+        policy = make_policy(method, predictor)
+        drafting_seconds(engine, policy, prompts[:1], max_new_tokens)  # loads the kernels
+        verified.clear()
+        with patch.object(Allocation, "observe", recording):
+            drafting, whole = drafting_seconds(engine, policy, prompts, max_new_tokens)
+        print(
+            f"{method}, over {len(whole)} cycles: mean {1e6 * statistics.mean(drafting):.0f} us, "
+            f"median {1e6 * statistics.median(drafting):.0f} us, "
+            f"{sum(drafting) / sum(whole):.1%} of the time"
+        )
+    print("hvd_tree's calibration error: {:.3f} on {} tokens".format(*calibration_error(verified)))
 
 
 if __name__ == "__main__":

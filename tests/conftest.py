@@ -1,9 +1,12 @@
+import os
 import shutil
 from types import SimpleNamespace
 
+import huggingface_hub.constants
 import pytest
 import torch
 
+from hvd.machine import cache_folder
 from runs import hvd_train, write_config
 from tiny import save_tiny
 
@@ -13,6 +16,16 @@ torch.set_num_threads(1)  # tiny models only lose time to more
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache_folder(tmp_path_factory):
+    """Keeps the tiny models' costs out of the user's folder, and the compiled kernels in it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NUMBA_CACHE_DIR", os.environ.get("NUMBA_CACHE_DIR") or str(cache_folder()))
+        patch.setenv("HF_HOME", huggingface_hub.constants.HF_HOME)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 @pytest.fixture(scope="session")

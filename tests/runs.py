@@ -32,7 +32,7 @@ def write_config(folder, model, prompts=None):
         "cache": {"max_tokens": 100_000},
         "drafter": {"model": None, "train": None},
         "replay": {"folds": 3},
-        "train": {"epochs": 3, "hidden_size": 32, "wandb": "disabled"},
+        "train": {"epochs": 3, "hidden_size": 32, "wandb": "disabled", "acceptance": {"epochs": 2}},
         "export": {"warm_cache": True, "tuning_tokens": 200, "costs": {"token": 0.02}},
         "evaluate": {"prompts_per_workload": 3},
     }

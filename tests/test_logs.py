@@ -8,7 +8,7 @@ from hvd_train.config_file import build_config, read_sections
 from hvd_train.corpus import read_traces, sample_traces
 from hvd_train.evaluate import _estimated
 from hvd_train.files import folder_digest
-from hvd_train.network import PayoffNetwork
+from hvd_train.network import FeatureNetwork
 from runs import (
     error_of,
     fresh_stages,
@@ -78,7 +78,7 @@ def test_the_estimate_counts_the_cycles_that_decoding_takes(finished):
         Predictor.load(finished.bundle),
     )
     timed = [trace for trace, _ in sample_traces(read_traces(finished.output), "test", 3)]
-    network = PayoffNetwork.load(finished.bundle / "predictor.safetensors")
+    network = FeatureNetwork.load(finished.bundle / "predictor.safetensors")
     estimated = _estimated(config, predictor, network, timed)["methods"]["suffix"]
     assert (
         estimated["cycles_per_1k"]

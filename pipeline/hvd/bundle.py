@@ -16,10 +16,12 @@ from hvd.drafters.recycling import Successors
 from hvd.errors import HVDError, first_line
 from hvd.settings import CacheSettings, DraftSettings, Settings, first_problem
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 TORCHSCRIPT = "predictor.pt"
 WEIGHTS = "predictor.safetensors"
+ACCEPTANCE_TORCHSCRIPT = "acceptance.pt"
+ACCEPTANCE_WEIGHTS = "acceptance.safetensors"
 WARM_CACHE = "warm_cache.safetensors"
 OWN_HEAD = "./drafter"  # as `drafter.model`: the head in the bundle's own folder
 
@@ -37,7 +39,8 @@ class Manifest(Settings):
     tokenizer_fingerprint: str
     template_options: dict[str, Any]
     feature_names: list[str]
-    method: Literal["hvd"]
+    candidate_feature_names: list[str] | None = None  # format 1 has no acceptance predictor
+    method: Literal["hvd", "hvd_tree"]
     threshold: float
     frequency_threshold: float
     cache: CacheSettings

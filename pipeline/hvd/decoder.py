@@ -5,12 +5,15 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
+from hvd.allocator import Allocator
 from hvd.cache.suffix_cache import SuffixCache
 from hvd.chat import Chat, Message
+from hvd.costs import pass_costs
 from hvd.drafters.select import make_drafter
 from hvd.engine import Engine
 from hvd.errors import HVDError
@@ -20,6 +23,7 @@ from hvd.policies import Policy, make_policy
 from hvd.predictor import Predictor
 from hvd.results import Result, Stats
 from hvd.settings import CacheSettings, DraftSettings
+from hvd.targets.interface import Drafts
 
 Prompt = str | Sequence[Message] | Sequence[int]
 
@@ -33,7 +37,8 @@ class Decoder:
         predictor: From `Predictor.load`. It brings its bundle's warm cache and drafter along.
         drafter: The folder or hub id of an EAGLE3 head or a smaller model. By default, the
             bundle's, or else Token Recycling.
-        method: greedy, drafter, suffix, frequency_hybrid or hvd. By default, the best available.
+        method: greedy, drafter, suffix, frequency_hybrid, hvd or hvd_tree. By default, the one
+            that won the bundle's validation; hvd if you give a drafter or a threshold.
         threshold: Replaces the tuned threshold of frequency_hybrid or hvd.
     """
 
@@ -52,11 +57,15 @@ class Decoder:
         manifest = predictor.bundle.manifest if predictor else None
         if method is None:
             method = manifest.method if manifest else "frequency_hybrid"
+            if manifest and (drafter is not None or threshold is not None):
+                method = "hvd"
         self._policy = make_policy(method, predictor, threshold)
         self._chat = None
         if tokenizer is not None:
             self._chat = Chat(tokenizer, manifest.template_options if manifest else None)
         self._engine = build_engine(Model(model), tokenizer, predictor, drafter)
+        if self._policy.merges_sources:
+            self._engine.allocator()  # so that no request waits for it
         self._lock = threading.Lock()
 
     @classmethod
@@ -116,18 +125,26 @@ class Decoder:
 def build_engine(
     model: Model, tokenizer: Any, predictor: Predictor | None, drafter: str | Path | None = None
 ) -> Engine:
-    cache, drafting, warm = CacheSettings(), DraftSettings(), None
+    settings, drafting, warm = CacheSettings(), DraftSettings(), None
     if predictor:
         predictor.check_tokens(model.vocabulary, tokenizer)
         bundle = predictor.bundle
-        cache, drafting = bundle.manifest.cache, bundle.drafter()
+        settings, drafting = bundle.manifest.cache, bundle.drafter()
         warm = bundle.warm_cache(model.vocabulary)
     if drafter is not None:
         drafting = DraftSettings(model=str(drafter))
+
+    @cache
+    def allocator() -> Allocator:
+        assert predictor and warm
+        branches = model.target.drafts == Drafts.TREES
+        return predictor.allocator(warm.successors, pass_costs(model), branches)
+
     return Engine(
         model,
-        SuffixCache(cache, warm.outputs if warm else ()),
+        SuffixCache(settings, warm.outputs if warm else ()),
         make_drafter(drafting, model, tokenizer, warm.successors if warm else None),
+        allocator,
     )
 
 

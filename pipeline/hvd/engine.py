@@ -1,13 +1,15 @@
 """The one decode loop: propose, allocate, verify, commit."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
+from hvd.allocator import Allocator
 from hvd.cache.suffix_cache import SuffixCache
 from hvd.drafters.interface import Drafter
+from hvd.last_turn import LastTurn
 from hvd.models import Model
 from hvd.policies import Policy
 from hvd.rules import FinishReason, Rules
@@ -32,23 +34,31 @@ class Engine:
     model: Model
     cache: SuffixCache
     drafter: Drafter
+    allocator: Callable[[], Allocator]  # made when first needed, since that may time the model
+    last_turn: LastTurn = field(default_factory=LastTurn)
 
     @torch.inference_mode()
     def decode(
         self, prompt: Sequence[int], max_new_tokens: int, policy: Policy, remember: bool = True
     ) -> Iterator[Cycle]:
-        """Without `remember`, the cache and the drafter stay as they were."""
+        """Without `remember`, a request neither teaches the caches nor reuses the last turn."""
         target = self.model.target
         rules = self.model.rules_for(prompt, max_new_tokens)
         if target.drafts == Drafts.NONE:
             policy = Policy()
+        allocator = self.allocator() if policy.merges_sources else None
         drafting = self.drafter.open(remember) if policy.uses_drafter else None
-        expected_length = len(prompt) + min(max_new_tokens, _FIRST_OUTPUT_ROOM)
-        session = target.open(1, expected_length, self.drafter.taps if drafting else ())
+        taps = self.drafter.taps if drafting else ()
+        reuses = remember and not taps  # a head needs the hidden states of the whole prompt
+        session = self.last_turn.resume(prompt if reuses else ()) or target.open(
+            1, len(prompt) + min(max_new_tokens, _FIRST_OUTPUT_ROOM), taps
+        )
         tokens = list(prompt)
         finish_reason = None
 
-        with self.cache.request(prompt, remember) if policy.payoff else nullcontext() as lookup:
+        with self.cache.request(prompt, remember) if policy.uses_cache else nullcontext() as lookup:
+            if allocator and lookup:
+                drafting = allocator.open(lookup, remember)
             while finish_reason is None:
                 tree = policy.allocate(lookup, drafting, tokens, rules.max_length - len(tokens) - 1)
                 if target.drafts == Drafts.CHAINS:
@@ -65,6 +75,8 @@ class Engine:
                 if drafting:
                     drafting.observe(block, scores, path)
                 yield Cycle(committed, tree.source, len(tree) - 1, finish_reason)
+        if reuses:
+            self.last_turn.keep(session, tokens)
 
 
 def accept(

@@ -1,4 +1,4 @@
-"""The payoff predictor: how many tokens of the cache's draft will the target accept?"""
+"""A bundle's predictors: of a cache draft's accepted length, and of each token's acceptance."""
 
 from pathlib import Path
 from typing import Any, Self
@@ -6,10 +6,14 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from hvd.bundle import WEIGHTS, Bundle
+from hvd.allocator import Allocator
+from hvd.bundle import ACCEPTANCE_WEIGHTS, WEIGHTS, Bundle
+from hvd.cache.candidates import CANDIDATE_FEATURES
 from hvd.cache.features import FEATURE_NAMES, Floats
 from hvd.cache.mlp import Network, predict_payoff, run_network
 from hvd.cache.suffix_cache import Lookup
+from hvd.costs import PassCosts
+from hvd.drafters.recycling import Successors
 from hvd.errors import HVDError, first_line
 from hvd.loading import tokenizer_fingerprint
 
@@ -19,14 +23,24 @@ class Predictor:
 
     def __init__(self, bundle: Bundle) -> None:
         self.bundle = bundle
-        if tuple(bundle.manifest.feature_names) != FEATURE_NAMES:
+        features, candidates = (
+            bundle.manifest.feature_names,
+            bundle.manifest.candidate_feature_names,
+        )
+        if tuple(features) != FEATURE_NAMES or candidates not in (None, list(CANDIDATE_FEATURES)):
             raise bundle.damaged("its feature names are not those of its format version")
-        arrays = bundle.arrays(WEIGHTS)
+        name, self._acceptance = WEIGHTS, None
         try:
-            self._network = _network(arrays)
+            arrays = bundle.arrays(name)
+            self._network = as_network(arrays, len(features))
             self.token_classes = np.array(arrays["token_classes"], np.uint8).ravel()
+            if candidates:
+                name = ACCEPTANCE_WEIGHTS
+                self._acceptance = as_network(bundle.arrays(name), len(candidates))
+        except HVDError:
+            raise
         except (KeyError, ValueError) as error:
-            raise bundle.damaged(f"{WEIGHTS}: {first_line(error)}") from error
+            raise bundle.damaged(f"{name}: {first_line(error)}") from error
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
@@ -38,6 +52,15 @@ class Predictor:
     def threshold(self) -> float:
         """The predicted accepted length from which the cache's draft is verified."""
         return self.bundle.manifest.threshold
+
+    @property
+    def methods(self) -> tuple[str, ...]:
+        """The learned methods that it serves."""
+        return ("hvd", "hvd_tree") if self._acceptance else ("hvd",)
+
+    def allocator(self, lasting: Successors, costs: PassCosts, branches: bool = True) -> Allocator:
+        assert self._acceptance is not None
+        return Allocator(self._acceptance, self.token_classes, lasting, costs.at, branches)
 
     def payoff(self, lookup: Lookup) -> float:
         return predict_payoff(self._network, lookup.state, self.token_classes)
@@ -61,9 +84,9 @@ class Predictor:
             )
 
 
-def _network(arrays: dict[str, NDArray[Any]]) -> Network:
+def as_network(arrays: dict[str, NDArray[Any]], inputs: int) -> Network:
     """Checks every shape, since the kernel checks no bounds."""
-    widths, parameters = [len(FEATURE_NAMES)], []
+    widths, parameters = [inputs], []
     while (weight := arrays.get(f"layers.{len(widths) - 1}.weight")) is not None:
         bias = arrays[f"layers.{len(widths) - 1}.bias"].ravel()
         if weight.shape != (len(bias), widths[-1]):

@@ -1,6 +1,6 @@
 """Drafts. A draft is a tree, and a chain is a tree without branches."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, Self
@@ -18,6 +18,7 @@ class Tree:
     tokens: Sequence[int]
     parents: Sequence[int]
     source: Source = "none"
+    chances: Sequence[float] = ()  # that each node is reached, if its drafter can tell
 
     @classmethod
     def chain(cls, root: int, draft: Sequence[int] = (), source: Source = "none") -> Self:
@@ -49,6 +50,14 @@ class Tree:
             if self.parents[other] == node and self.tokens[other] == token:
                 return other
         return None
+
+    def accepted_length(self, continuation: Iterable[int]) -> int:
+        node = 0
+        for token in continuation:
+            if (child := self.child(node, token)) is None:
+                break
+            node = child
+        return self.depths[node]
 
     def first_chain(self) -> "Tree":
         """The path through each node's first child, which drafters make the likeliest."""

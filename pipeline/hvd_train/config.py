@@ -111,6 +111,13 @@ class DrafterConfig(DraftSettings):
 
 class ReplayConfig(Settings):
     folds: int = Field(4, ge=2, le=64)
+    candidate_tokens: PositiveInt = 120_000
+
+
+class AcceptanceConfig(Settings):
+    hidden_size: PositiveInt = 64
+    learning_rate: PositiveFloat = 5e-3
+    epochs: PositiveInt = 6
 
 
 class TrainConfig(Settings):
@@ -123,6 +130,7 @@ class TrainConfig(Settings):
     threshold: PositiveFloat = PAPER_THRESHOLD
     wandb: Literal["offline", "online", "disabled"] | None = None
     trainer: dict[str, Any] = {}
+    acceptance: AcceptanceConfig = AcceptanceConfig()
 
 
 class Costs(Settings):

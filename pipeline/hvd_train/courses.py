@@ -14,7 +14,7 @@ from hvd.models import Model
 from hvd.settings import LONGEST_DRAFT
 from hvd.targets.interface import Block, Scores
 from hvd.tree import Tree
-from hvd_train.network import PayoffNetwork
+from hvd_train.network import FeatureNetwork
 from hvd_train.quality import SUFFIX_SCORE
 from hvd_train.replay import DRAFT_LENGTH
 from hvd_train.simulation import Course, Offers
@@ -23,7 +23,7 @@ _TOKENS_PER_PASS = 128
 
 
 def make_course(
-    workload: str, features: Floats, accepted: Ints, network: PayoffNetwork, fallback: Offers
+    workload: str, features: Floats, accepted: Ints, network: FeatureNetwork, fallback: Offers
 ) -> Course:
     scores = features[:, SUFFIX_SCORE].tolist()
     predicted = network(torch.from_numpy(features)).tolist()

@@ -12,14 +12,15 @@ from hvd_train.config import Config
 from hvd_train.corpus import Trace, read_traces, sample_traces, whole_prompts
 from hvd_train.courses import make_course
 from hvd_train.files import write_json
-from hvd_train.network import PayoffNetwork
+from hvd_train.network import FeatureNetwork
 from hvd_train.quality import predictor_quality
-from hvd_train.replay import replay_traces
-from hvd_train.simulation import CostModel, Course, Tally, simulate
+from hvd_train.replay import lookups, replay_traces
+from hvd_train.simulation import CostModel, Tally, simulate
 from hvd_train.states import States
 from hvd_train.timing import Record, Timer, machine
 from hvd_train.traces import LOGS_WARNING
 from hvd_train.tuning import ASSUMED_COSTS, ASSUMED_DRAFT_TOKENS, assumed_fallback
+from hvd_train.walks import simulate_tree
 
 Metrics = dict[str, Any]
 Item = TypeVar("Item")
@@ -28,7 +29,7 @@ Item = TypeVar("Item")
 def evaluate_bundle(config: Config, output: Path, bundle: Path) -> None:
     folder = output / "evaluate"
     predictor = Predictor.load(bundle)
-    network = PayoffNetwork.load(predictor.bundle.check(WEIGHTS))
+    network = FeatureNetwork.load(predictor.bundle.check(WEIGHTS))
     traces = read_traces(output)
     test_states = States(output / "replay", "test")
     (folder / "prompts").mkdir(parents=True, exist_ok=True)  # DVC expects it, timed or not
@@ -52,8 +53,8 @@ def evaluate_bundle(config: Config, output: Path, bundle: Path) -> None:
 
 
 def policies(predictor: Predictor) -> dict[str, Policy]:
-    """The paper's five methods at their tuned thresholds, and its rule at its own."""
-    methods = ("greedy", "drafter", "suffix", "frequency_hybrid", "hvd")
+    """The paper's five methods at their tuned thresholds, hvd_tree, and the paper's threshold."""
+    methods = ("greedy", "drafter", "suffix", "frequency_hybrid", *predictor.methods)
     tuned = {method: make_policy(method, predictor) for method in methods}
     return {**tuned, "hvd_tau6": make_policy("hvd", predictor, PAPER_THRESHOLD)}
 
@@ -91,15 +92,14 @@ def _measured(config: Config, predictor: Predictor, records: list[Record]) -> Me
 
 
 def _estimated(
-    config: Config, predictor: Predictor, network: PayoffNetwork, traces: list[Trace]
+    config: Config, predictor: Predictor, network: FeatureNetwork, traces: list[Trace]
 ) -> Metrics:
     manifest = predictor.bundle.manifest
     warm = predictor.bundle.warm_cache(manifest.target.vocab_size)
     fallback = assumed_fallback(warm, manifest.drafter)
     tests = [trace for trace in traces if trace.request.split == "test"]
-    replayed = replay_traces(
-        SuffixCache(manifest.cache, warm.outputs), tests, predictor.token_classes
-    )
+    cache = SuffixCache(manifest.cache, warm.outputs)
+    replayed = replay_traces(cache, tests, predictor.token_classes)
     prompts = whole_prompts(trace.request for trace in tests)
     courses = []
     for trace, prompt, (features, accepted) in zip(tests, prompts, replayed, strict=True):
@@ -108,10 +108,20 @@ def _estimated(
     assumed = config.export.costs or ASSUMED_COSTS
     costs = CostModel.linear(assumed.token, assumed.drafter)
 
-    def summarise(some: Sequence[Course]) -> Metrics:
+    trees = []
+    if "hvd_tree" in predictor.methods:
+        allocator = predictor.allocator(warm.successors, costs.of_trees())
+        for trace, lookup in lookups(cache, tests):
+            trees.append(simulate_tree(allocator, lookup, trace.output, None))
+
+    def summarise(some: Sequence[int]) -> Metrics:
         methods = {}
         for name, policy in policies(predictor).items():
-            tally = simulate(some, name.removesuffix("_tau6"), policy.threshold, costs)
+            if policy.merges_sources:
+                tally = Tally.total(trees[index] for index in some)
+            else:
+                chosen = (courses[index] for index in some)
+                tally = simulate(chosen, name.removesuffix("_tau6"), policy.threshold, costs)
             methods[name] = {
                 **dict.fromkeys(("tokens_per_s", "ms_per_cycle", "identical_to_greedy")),
                 **_cycle_metrics(tally, policy),
@@ -129,7 +139,7 @@ def _estimated(
     return {
         "estimate": True,
         "assumptions": assumptions,
-        **_by_workload(summarise, courses, [course.workload for course in courses]),
+        **_by_workload(summarise, range(len(courses)), [course.workload for course in courses]),
     }
 
 

@@ -9,6 +9,8 @@ import safetensors.numpy
 import torch
 
 from hvd.bundle import (
+    ACCEPTANCE_TORCHSCRIPT,
+    ACCEPTANCE_WEIGHTS,
     FORMAT_VERSION,
     MANIFEST,
     OWN_HEAD,
@@ -20,13 +22,14 @@ from hvd.bundle import (
     WarmCache,
     file_digest,
 )
+from hvd.cache.candidates import CANDIDATE_FEATURES
 from hvd.cache.features import FEATURE_NAMES
 from hvd.drafters.recycling import Successors
 from hvd.loading import tokenizer_fingerprint
 from hvd_train.config import Config
 from hvd_train.corpus import read_traces
 from hvd_train.files import files_in, write_json
-from hvd_train.network import PayoffNetwork
+from hvd_train.network import FeatureNetwork
 from hvd_train.progress import note
 from hvd_train.replay import token_classes
 from hvd_train.target import hub_commit, portable_name, target_config, target_tokenizer
@@ -36,7 +39,8 @@ from hvd_train.warm_cache import warm_outputs, warm_successors
 
 def export_bundle(config: Config, output: Path, folder: Path) -> None:
     tokenizer, target = target_tokenizer(config.target), _target_record(config)
-    network = PayoffNetwork.load(output / "train" / WEIGHTS)
+    network = FeatureNetwork.load(output / "train" / WEIGHTS)
+    acceptance = FeatureNetwork.load(output / "train" / ACCEPTANCE_WEIGHTS)
     classes = token_classes(tokenizer)
     traces = read_traces(output)
     warm = WarmCache([], Successors.empty(target.vocab_size))
@@ -51,23 +55,28 @@ def export_bundle(config: Config, output: Path, folder: Path) -> None:
         for name in ("config.json", "model.safetensors"):
             shutil.copyfile(output / "drafter" / name, folder / OWN_HEAD / name)
 
-    tuner = Tuner(config, network, classes, warm, config.drafter.for_model(runnable))
-    speedups = tuner.speedups(traces)
+    tuner = Tuner(config, network, acceptance, classes, warm, config.drafter.for_model(runnable))
+    speedups, tree_speedup = tuner.speedups(traces, output)
     best = {method: max(curve, key=curve.__getitem__) for method, curve in speedups.items()}
+    trees_win = tree_speedup > speedups["hvd"][best["hvd"]]
     if config.drafter.model and config.traces.source != "model":
-        best = dict.fromkeys(best, config.train.threshold)
+        trees_win, best = False, dict.fromkeys(best, config.train.threshold)
         note("export: the drafter cannot run without weights, so train.threshold stands untuned")
 
-    arrays = {name: tensor.numpy() for name, tensor in network.state_dict().items()}
-    (folder / WEIGHTS).write_bytes(safetensors.numpy.save({**arrays, "token_classes": classes}))
+    arrays = {**network.arrays(), "token_classes": classes}
+    (folder / WEIGHTS).write_bytes(safetensors.numpy.save(arrays))
     (folder / TORCHSCRIPT).write_bytes(_torchscript(network))
+    (folder / ACCEPTANCE_WEIGHTS).write_bytes(safetensors.numpy.save(acceptance.arrays()))
+    chances = torch.nn.Sequential(acceptance, torch.nn.Sigmoid())
+    (folder / ACCEPTANCE_TORCHSCRIPT).write_bytes(_torchscript(chances))
     manifest = Manifest(
         format_version=FORMAT_VERSION,
         target=target,
         tokenizer_fingerprint=tokenizer_fingerprint(tokenizer),
         template_options=config.prompts.template_options,
         feature_names=list(FEATURE_NAMES),
-        method="hvd",
+        candidate_feature_names=list(CANDIDATE_FEATURES),
+        method="hvd_tree" if trees_win else "hvd",
         threshold=best["hvd"],
         frequency_threshold=best["frequency_hybrid"],
         cache=config.cache,
@@ -81,15 +90,18 @@ def export_bundle(config: Config, output: Path, folder: Path) -> None:
             "train": {"threshold": config.train.threshold},
             "export": config.export.model_dump(include={"costs"}),
         },
-        validation={"simulated_speedup_by_threshold": speedups},
+        validation={
+            "simulated_speedup_by_threshold": speedups,
+            "simulated_hvd_tree_speedup": tree_speedup,
+        },
         sha256={
             file.relative_to(folder).as_posix(): file_digest(file) for file in files_in(folder)
         },
     )
     write_json(folder / MANIFEST, manifest)
     note(
-        f"export: the threshold is {best['hvd']:g} for hvd "
-        f"and {best['frequency_hybrid']:g} for frequency_hybrid"
+        f"export: the default method is {manifest.method}; the threshold is "
+        f"{best['hvd']:g} for hvd and {best['frequency_hybrid']:g} for frequency_hybrid"
     )
     if config.export.warm_cache:
         note(
@@ -108,7 +120,7 @@ def _target_record(config: Config) -> TargetRecord:
     )
 
 
-def _torchscript(network: PayoffNetwork) -> bytes:
+def _torchscript(network: torch.nn.Module) -> bytes:
     file = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", r".*torch\.jit.*")  # deprecated, and still wanted

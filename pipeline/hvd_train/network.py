@@ -1,19 +1,18 @@
-"""The paper's payoff predictor, as a torch module."""
+"""The predictors' MLP, as a torch module."""
 
 from collections.abc import Iterable
 from itertools import pairwise
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import safetensors.torch
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from hvd.cache.features import FEATURE_NAMES
 
-
-class PayoffNetwork(nn.Module):
-    """Maps raw features, in the order of FEATURE_NAMES, to the expected accepted length.
+class FeatureNetwork(nn.Module):
+    """Maps raw features to the expected accepted length or to the log odds of acceptance.
 
     Features are clamped to their range in training: a request far longer than any trace then
     looks like the longest trace, and not like something unheard of.
@@ -24,21 +23,24 @@ class PayoffNetwork(nn.Module):
     mean: Tensor
     spread: Tensor
 
-    def __init__(self, hidden_layers: int, hidden_size: int) -> None:
+    def __init__(self, inputs: int, hidden_layers: int, hidden_size: int) -> None:
         super().__init__()
-        widths = [len(FEATURE_NAMES), *[hidden_size] * hidden_layers, 1]
+        widths = [inputs, *[hidden_size] * hidden_layers, 1]
         self.layers = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(widths))
         for name in ("lowest", "highest", "mean", "spread"):
-            self.register_buffer(name, torch.ones(len(FEATURE_NAMES)))
+            self.register_buffer(name, torch.ones(inputs))
 
     @classmethod
     def load(cls, path: Path) -> Self:
         tensors = safetensors.torch.load_file(path)
         tensors.pop("token_classes", None)
         layers = sum(name.endswith(".weight") for name in tensors)
-        network = cls(layers - 1, len(tensors["layers.0.bias"]))
+        network = cls(len(tensors["mean"]), layers - 1, len(tensors["layers.0.bias"]))
         network.load_state_dict(tensors)
         return network.eval().requires_grad_(False)
+
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        return {name: tensor.numpy() for name, tensor in self.state_dict().items()}
 
     def forward(self, features: Tensor) -> Tensor:
         hidden = torch.clamp(features.float().log1p(), self.lowest, self.highest)
@@ -49,7 +51,7 @@ class PayoffNetwork(nn.Module):
 
     def fit_scaling(self, blocks: Iterable[Tensor]) -> None:
         count = 0
-        total, squares = torch.zeros(2, len(FEATURE_NAMES), dtype=torch.float64)
+        total, squares = torch.zeros(2, len(self.mean), dtype=torch.float64)
         self.lowest.fill_(torch.inf)
         self.highest.fill_(-torch.inf)
         for block in blocks:

@@ -5,7 +5,7 @@ from torch import Tensor
 from torchmetrics.functional.classification import binary_average_precision
 
 from hvd.cache.features import FEATURE_NAMES
-from hvd_train.network import PayoffNetwork
+from hvd_train.network import FeatureNetwork
 from hvd_train.states import States
 
 SCORING_BATCH = 16_384
@@ -13,7 +13,9 @@ SUFFIX_SCORE = FEATURE_NAMES.index("suffix_score")
 
 
 @torch.no_grad()
-def predictor_quality(network: PayoffNetwork, states: States, threshold: float) -> dict[str, float]:
+def predictor_quality(
+    network: FeatureNetwork, states: States, threshold: float
+) -> dict[str, float]:
     parts = [torch.empty(3, 0)]
     for features, labels in states.batches(SCORING_BATCH):
         parts.append(torch.stack([network(features), features[:, SUFFIX_SCORE], labels]))

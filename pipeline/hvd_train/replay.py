@@ -12,7 +12,7 @@ import pyarrow as pa
 from hvd.bundle import Bundle
 from hvd.cache.automaton import Ints
 from hvd.cache.features import FEATURE_NAMES, Floats, TokenClasses, classify_tokens
-from hvd.cache.suffix_cache import IndexedPrefix, SuffixCache
+from hvd.cache.suffix_cache import IndexedPrefix, Lookup, SuffixCache
 from hvd.settings import CacheSettings
 from hvd_train.config import Config
 from hvd_train.corpus import Trace, read_traces, whole_prompts
@@ -76,21 +76,30 @@ def _warn_of_known_outputs(traces: Sequence[Trace], warm: Sequence[Ints]) -> Non
         )
 
 
-def plan_shards(
-    traces: Sequence[Trace], folds: int, cache_tokens: int, ships_warm: bool = True
-) -> Iterator[Shard]:
-    """A training trace meets only other folds, or it would find itself in the cache."""
+def plan_folds(
+    traces: Sequence[Trace], folds: int, ships_warm: bool = True
+) -> Iterator[tuple[str, list[Trace], list[Trace]]]:
+    """Each part's name, its traces, and the traces that its caches know.
+
+    A training trace meets only other folds, or it would find itself in the cache.
+    """
     by_fold: list[list[Trace]] = [[] for _ in range(folds)]
     for trace in traces:
         if trace.request.split == "train":
             by_fold[int(unit_hash("fold", trace.request.group) * folds)].append(trace)
     for number, fold in enumerate(by_fold):
-        others = (trace for other in by_fold if other is not fold for trace in other)
-        yield from cut_shards(f"train-{number:02}", fold, warm_outputs(others, cache_tokens))
-    shipped = warm_outputs(traces, cache_tokens) if ships_warm else []
+        others = [trace for other in by_fold if other is not fold for trace in other]
+        yield f"train-{number:02}", fold, others
+    shipped = [trace for fold in by_fold for trace in fold] if ships_warm else []
     for split in ("validation", "test"):
-        held_out = [trace for trace in traces if trace.request.split == split]
-        yield from cut_shards(split, held_out, shipped)
+        yield split, [trace for trace in traces if trace.request.split == split], shipped
+
+
+def plan_shards(
+    traces: Sequence[Trace], folds: int, cache_tokens: int, ships_warm: bool = True
+) -> Iterator[Shard]:
+    for name, part, known in plan_folds(traces, folds, ships_warm):
+        yield from cut_shards(name, part, warm_outputs(known, cache_tokens))
 
 
 def cut_shards(name: str, traces: Sequence[Trace], warm: Sequence[Ints]) -> Iterator[Shard]:
@@ -107,7 +116,12 @@ def cut_shards(name: str, traces: Sequence[Trace], warm: Sequence[Ints]) -> Iter
 def replay_traces(
     cache: SuffixCache, traces: Sequence[Trace], classes: TokenClasses
 ) -> Iterator[tuple[Floats, Ints]]:
-    """Each trace's features and accepted lengths. Every trace meets `cache` as it is now."""
+    """Each trace's features and accepted lengths."""
+    return (lookup.replay(trace.output, classes) for trace, lookup in lookups(cache, traces))
+
+
+def lookups(cache: SuffixCache, traces: Sequence[Trace]) -> Iterator[tuple[Trace, Lookup]]:
+    """Each at the end of its prompt, and open until the next. All meet `cache` as it is now."""
     for _, grouped in groupby(traces, lambda trace: trace.request.conversation):
         turns = list(grouped)
         requests = [trace.request for trace in turns]
@@ -118,7 +132,7 @@ def replay_traces(
                 prefix = IndexedPrefix(cache.settings, len(prompt))
             prefix.extend(prompt[prefix.length : again or 0])
             with cache.request(prompt, remember=False, prefix=prefix) as lookup:
-                yield lookup.replay(trace.output, classes)
+                yield trace, lookup
 
 
 def replay_shard(shard: Shard, settings: CacheSettings, classes: TokenClasses) -> pa.Table:

@@ -1,11 +1,13 @@
 """Walks a policy along a known trace, to count and cost its cycles without decoding."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import Self
 
 import numpy as np
 
+from hvd.cache.growth import LARGEST_TREE
+from hvd.costs import PassCosts
 from hvd.settings import LONGEST_DRAFT
 from hvd.tree import Tree
 
@@ -18,13 +20,8 @@ class Offers:
     accepted: list[int] = field(default_factory=list)
 
     def add(self, tree: Tree, continuation: Iterable[int]) -> None:
-        node, accepted = 0, 0
-        for token in continuation:
-            if (child := tree.child(node, token)) is None:
-                break
-            node, accepted = child, accepted + 1
         self.drafted.append(len(tree) - 1)
-        self.accepted.append(accepted)
+        self.accepted.append(tree.accepted_length(continuation))
 
 
 @dataclass(frozen=True)
@@ -44,6 +41,10 @@ class Tally:
     cache_cycles: int = 0
     cost: float = 0.0
 
+    @classmethod
+    def total(cls, tallies: Iterable[Self]) -> Self:
+        return cls(*map(sum, zip(*map(astuple, tallies), strict=True)))
+
 
 @dataclass(frozen=True)
 class CostModel:
@@ -56,6 +57,9 @@ class CostModel:
     @classmethod
     def linear(cls, token: float, drafter: float) -> Self:
         return cls([0, LONGEST_DRAFT], [1, 1 + token * LONGEST_DRAFT], drafter)
+
+    def of_trees(self) -> PassCosts:
+        return PassCosts(by_size=np.interp(range(LARGEST_TREE), self.sizes, self.passes).tolist())
 
 
 def simulate(courses: Iterable[Course], method: str, threshold: float, costs: CostModel) -> Tally:

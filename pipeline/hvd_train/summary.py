@@ -24,7 +24,7 @@ _COLUMNS = {
 def print_summary(path: Path) -> None:
     metrics = json.loads(path.read_bytes())
     console = Console(markup=False, highlight=False, emoji=False)
-    console.width = max(console.width, 104)
+    console.width = max(console.width, 112)
     target, quality = metrics["target"], metrics["predictor"]
     prompts = f"{metrics['prompts']} {'synthetic ' if metrics['synthetic'] else ''}test prompts"
     if metrics["estimate"]:

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from hvd.cache.candidates import CANDIDATE_FEATURES
 from hvd.cache.features import FEATURE_NAMES
 from hvd.errors import HVDError, first_line
 from hvd_train.files import atomic_file
@@ -105,6 +106,17 @@ REPLAY = Format(
             **dict.fromkeys(FEATURE_NAMES, pa.float32()),
             "accepted_length": pa.int32(),
             "cut_short": pa.bool_(),
+        }
+    ),
+)
+CANDIDATES = Format(
+    "candidates",
+    1,
+    pa.schema(
+        {
+            "id": pa.string(),
+            **dict.fromkeys(CANDIDATE_FEATURES, pa.float32()),
+            "accepted": pa.bool_(),
         }
     ),
 )

@@ -1,18 +1,16 @@
 """Times the real decoder under each method, prompt by prompt, and keeps each prompt's result."""
 
 import json
-import platform
 from collections.abc import Mapping
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from hvd.decoder import build_engine, run_request
 from hvd.engine import Engine
 from hvd.loading import pick_device
+from hvd.machine import describe_machine
 from hvd.models import Model
 from hvd.policies import Policy
 from hvd.predictor import Predictor
@@ -30,17 +28,7 @@ Record = dict[str, Any]  # one prompt's runs
 
 
 def machine(device_name: str) -> dict[str, Any]:
-    device = pick_device(device_name)
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else _processor()
-    return {"device": name, "threads": torch.get_num_threads(), "torch": torch.__version__}
-
-
-def _processor() -> str:
-    info = Path("/proc/cpuinfo")
-    for line in info.read_text().splitlines() if info.exists() else ():
-        if line.startswith("model name"):
-            return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
+    return describe_machine(pick_device(device_name))
 
 
 class Timer:

@@ -1,29 +1,29 @@
 """Trains the payoff predictor on the replayed states."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 import lightning
-import numpy as np
 import safetensors.torch
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
-from hvd.bundle import WEIGHTS
+from hvd.bundle import ACCEPTANCE_WEIGHTS, WEIGHTS
+from hvd.cache.features import FEATURE_NAMES
 from hvd.errors import HVDError
 from hvd_train.config import Config, TrainConfig
 from hvd_train.files import write_json
-from hvd_train.network import PayoffNetwork
-from hvd_train.progress import Advance, note, progress
+from hvd_train.network import FeatureNetwork
+from hvd_train.progress import note, progress
 from hvd_train.quality import (
     SCORING_BATCH,
     precision_and_recall,
     predictor_quality,
     selection_counts,
 )
-from hvd_train.states import Batch, States
+from hvd_train.states import Batch, Epochs, States, ignore
+from hvd_train.train_acceptance import train_acceptance
 from hvd_train.trainer import make_trainer
 
 _STEPS_PER_EPOCH = 64
@@ -31,7 +31,7 @@ _SMALLEST_BATCH, _PAPER_BATCH = 64, 65_536
 
 
 class PayoffTraining(lightning.LightningModule):
-    def __init__(self, network: PayoffNetwork, config: TrainConfig) -> None:
+    def __init__(self, network: FeatureNetwork, config: TrainConfig) -> None:
         super().__init__()
         self.network = network
         self._config = config
@@ -62,27 +62,6 @@ class PayoffTraining(lightning.LightningModule):
         return torch.optim.Adam(self.parameters(), self._config.learning_rate)
 
 
-class _Epochs:
-    """Gives Lightning a new pass over the states each time that it asks."""
-
-    def __init__(self, states: States, size: int, seed: int | None = None) -> None:
-        self._states, self._size = states, size
-        self._shuffle = None if seed is None else np.random.default_rng(seed)
-        self.advance: Advance = _ignore
-
-    def __iter__(self) -> Iterator[Batch]:
-        for batch in self._states.batches(self._size, self._shuffle):
-            yield batch
-            self.advance(len(batch[1]))
-
-    def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "advance": _ignore}  # a spawned process has no progress bar
-
-
-def _ignore(steps: int) -> None:
-    pass
-
-
 def scaled_batch_size(states: int) -> int:
     """The paper's batch would give small data a handful of steps in all."""
     return min(_PAPER_BATCH, max(_SMALLEST_BATCH, states // _STEPS_PER_EPOCH))
@@ -97,19 +76,19 @@ def train_predictor(config: Config, output: Path, folder: Path) -> None:
     count = _count_states(training, validation, settings.threshold)
 
     lightning.seed_everything(settings.seed, verbose=False)
-    network = PayoffNetwork(settings.hidden_layers, settings.hidden_size)
+    network = FeatureNetwork(len(FEATURE_NAMES), settings.hidden_layers, settings.hidden_size)
     network.fit_scaling(features for features, _ in training.blocks())
     module = PayoffTraining(network, settings)
     best = ModelCheckpoint(folder, "best", "validation_loss", save_weights_only=True)
-    epochs = _Epochs(training, settings.batch_size or scaled_batch_size(count), settings.seed)
+    epochs = Epochs(training, settings.batch_size or scaled_batch_size(count), settings.seed)
     options = {"max_epochs": settings.epochs, "callbacks": [best], **settings.trainer}
     with (
         make_trainer(config, folder, "predictor", options) as trainer,
         progress("train", count * settings.epochs) as epochs.advance,
     ):
         if not trainer.is_global_zero:
-            epochs.advance = _ignore
-        trainer.fit(module, epochs, _Epochs(validation, SCORING_BATCH))
+            epochs.advance = ignore
+        trainer.fit(module, epochs, Epochs(validation, SCORING_BATCH))
     if not trainer.is_global_zero:
         return
     if not best.best_model_path:
@@ -121,10 +100,10 @@ def train_predictor(config: Config, output: Path, folder: Path) -> None:
             raise HVDError("Training diverged; lower train.learning_rate.")
     (folder / WEIGHTS).write_bytes(safetensors.torch.save(network.state_dict()))
     quality = predictor_quality(network, validation, settings.threshold)
-    write_json(
-        folder / "metrics.json",
-        {"format_version": 1, "best_epoch": checkpoint["epoch"], "validation": quality},
-    )
+    acceptance, losses = train_acceptance(config, output, folder)
+    (folder / ACCEPTANCE_WEIGHTS).write_bytes(safetensors.torch.save(acceptance.state_dict()))
+    metrics = {"best_epoch": checkpoint["epoch"], "validation": quality, "acceptance": losses}
+    write_json(folder / "metrics.json", {"format_version": 1, **metrics})
     note(
         f"train: on validation, precision {quality['precision']:.2f} and recall "
         f"{quality['recall']:.2f} at {settings.threshold:g} accepted tokens"

@@ -23,12 +23,12 @@ from hvd_train.workers import is_extra_process
 
 @contextmanager
 def make_trainer(
-    config: Config, folder: Path, job: str, options: Mapping[str, Any]
+    config: Config, folder: Path, job: str, options: Mapping[str, Any], logs: str = ""
 ) -> Iterator[lightning.Trainer]:
-    """Logs go to `folder`, and wandb's files to `wandb/` beside it."""
+    """Logs go to `folder / logs`, and wandb's files to `wandb/` beside `folder`."""
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    loggers: list[Logger] = [CSVLogger(folder, name="", version="")]
+    loggers: list[Logger] = [CSVLogger(folder, name=logs, version="")]
     if not is_extra_process() and (mode := _wandb_mode(config)) != "disabled":
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         settings = wandb.Settings(silent=True, console="off", x_disable_stats=True)

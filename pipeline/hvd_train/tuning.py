@@ -1,27 +1,29 @@
-"""Chooses each hybrid's threshold, by simulating it on the validation traces."""
+"""Chooses each hybrid's threshold and the default method, by simulation on validation traces."""
 
 import statistics
-import time
 from dataclasses import dataclass, replace
+from pathlib import Path
 
-import torch
-
+from hvd.allocator import Allocator
 from hvd.bundle import WarmCache
+from hvd.cache.candidates import CANDIDATE_FEATURES
 from hvd.cache.features import TokenClasses
 from hvd.cache.suffix_cache import SuffixCache
+from hvd.costs import pass_costs
 from hvd.drafters.recycling import TokenRecycling
 from hvd.drafters.select import make_drafter
 from hvd.models import Model
+from hvd.predictor import as_network
 from hvd.settings import DraftSettings
-from hvd.targets.interface import Block, Drafts
-from hvd.tree import Tree
+from hvd.targets.interface import Drafts
 from hvd_train.config import Config, Costs
 from hvd_train.corpus import Trace, sample_traces
 from hvd_train.courses import FixedRecycling, drafter_offers, make_course
-from hvd_train.network import PayoffNetwork
+from hvd_train.network import FeatureNetwork
 from hvd_train.progress import progress
 from hvd_train.simulation import CostModel, Course, Offers, simulate
 from hvd_train.target import stock_model, target_tokenizer
+from hvd_train.walks import read_predictions, simulate_tree
 
 THRESHOLDS = (0, 0.25, 0.5, 0.75, 1, 1.25, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 12, 16)
 
@@ -29,32 +31,35 @@ THRESHOLDS = (0, 0.25, 0.5, 0.75, 1, 1.25, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 12, 16)
 ASSUMED_COSTS = Costs(token=0.002)
 ASSUMED_DRAFT_TOKENS = 63
 
-_TIMED_SIZES = (0, 1, 3, 7, 15, 31, 63)
-_TIMING_ROUNDS = 7
 _LEAST_TRACES = 8  # so that one long trace cannot use up the budget
 _MOST_TRACES = 1024
+
+Curves = dict[str, dict[float, float]]
 
 
 @dataclass(frozen=True)
 class Tuner:
     config: Config
-    network: PayoffNetwork
+    network: FeatureNetwork
+    acceptance: FeatureNetwork
     token_classes: TokenClasses
     warm: WarmCache
     drafter: DraftSettings
 
-    def speedups(self, traces: list[Trace]) -> dict[str, dict[float, float]]:
-        """For each hybrid and threshold, the simulated speed-up over greedy."""
+    def speedups(self, traces: list[Trace], output: Path) -> tuple[Curves, float]:
+        """The simulated speed-up over greedy of each hybrid by threshold, and of hvd_tree."""
         samples = self._samples(traces)
         has_model = self.config.traces.source == "model"
         offers, costs = self._with_model(samples) if has_model else self._without_model(samples)
-        courses = self._courses(samples, offers)
+        cache = SuffixCache(self.config.cache, self.warm.outputs)
+        courses = self._courses(cache, samples, offers)
         greedy = simulate(courses, "greedy", 0, costs).cost
         thresholds = sorted({*map(float, THRESHOLDS), self.config.train.threshold})
-        return {
+        curves = {
             method: {at: greedy / simulate(courses, method, at, costs).cost for at in thresholds}
             for method in ("frequency_hybrid", "hvd")
         }
+        return curves, greedy / self._cost_of_trees(cache, samples, output, costs)
 
     def _samples(self, traces: list[Trace]) -> list[tuple[Trace, list[int]]]:
         budget = self.config.export.tuning_tokens
@@ -83,7 +88,8 @@ class Tuner:
         if given := self.config.export.costs:
             return offers, CostModel.linear(given.token, given.drafter)
         typical = sorted((prompt for _, prompt in samples), key=len)[len(samples) // 2]
-        return offers, measure_costs(model, typical, statistics.median(seconds))
+        passes = pass_costs(model).at(len(typical)).tolist()
+        return offers, CostModel(range(len(passes)), passes, statistics.median(seconds))
 
     def _without_model(
         self, samples: list[tuple[Trace, list[int]]]
@@ -94,9 +100,8 @@ class Tuner:
         return offers, CostModel.linear(costs.token, costs.drafter)
 
     def _courses(
-        self, samples: list[tuple[Trace, list[int]]], offers: list[Offers]
+        self, cache: SuffixCache, samples: list[tuple[Trace, list[int]]], offers: list[Offers]
     ) -> list[Course]:
-        cache = SuffixCache(self.config.cache, self.warm.outputs)
         courses = []
         for (trace, prompt), fallback in zip(samples, offers, strict=True):
             with cache.request(prompt, remember=False) as lookup:
@@ -105,26 +110,26 @@ class Tuner:
             courses.append(make_course(workload, features, accepted, self.network, fallback))
         return courses
 
+    def _cost_of_trees(
+        self,
+        cache: SuffixCache,
+        samples: list[tuple[Trace, list[int]]],
+        output: Path,
+        costs: CostModel,
+    ) -> float:
+        network = as_network(self.acceptance.arrays(), len(CANDIDATE_FEATURES))
+        allocator = Allocator(
+            network, self.token_classes, self.warm.successors, costs.of_trees().at
+        )
+        predictions = read_predictions(output, {trace.request.id for trace, _ in samples})
+        cost = 0.0
+        for trace, prompt in samples:
+            with cache.request(prompt, remember=False) as lookup:
+                known = predictions.get(trace.request.id)
+                cost += simulate_tree(allocator, lookup, trace.output, known).cost
+        return cost
+
 
 def assumed_fallback(warm: WarmCache, settings: DraftSettings) -> FixedRecycling:
     draft_tokens = settings.draft_tokens or ASSUMED_DRAFT_TOKENS
     return FixedRecycling(TokenRecycling(warm.successors, draft_tokens))
-
-
-@torch.inference_mode()
-def measure_costs(model: Model, prompt: list[int], drafter_seconds: float) -> CostModel:
-    """Time the target's pass at each size in turn, so that a slow moment hits them all alike."""
-    session = model.target.open(1, len(prompt) + _TIMED_SIZES[-1] + 1)
-    root = prompt[-1]
-    session.verify([Block(prompt[:-1], Tree.chain(root))])
-    session.keep([[0]])
-    sizes = [size for size in _TIMED_SIZES if size < model.room_after(len(prompt))]
-    seconds: dict[int, list[float]] = {size: [] for size in sizes}
-    for _ in range(_TIMING_ROUNDS):
-        for size in sizes:
-            session.rewind(1)
-            started = time.perf_counter()
-            session.verify([Block([], Tree.chain(root, [root] * size))]).logits.argmax(-1).tolist()
-            seconds[size].append(time.perf_counter() - started)
-            session.keep([[0]])
-    return CostModel(sizes, [statistics.median(seconds[size]) for size in sizes], drafter_seconds)

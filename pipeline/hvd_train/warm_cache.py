@@ -30,7 +30,9 @@ def warm_outputs(traces: Iterable[Trace], max_tokens: int) -> list[Ints]:
 
 def warm_successors(output: Path, traces: Iterable[Trace], vocabulary: int) -> Successors:
     """For each token, the target's mean prediction after it; in logs, what followed it."""
-    training = pl.Series([trace.request.id for trace in traces if trace.request.split == "train"])
+    training = pl.Series(
+        [trace.request.id for trace in traces if trace.request.split == "train"], dtype=pl.String
+    )
     totals = pl.DataFrame(schema={"token": pl.Int32, "successor": pl.Int32, "weight": pl.Int64})
     for path in shards(output / "traces"):
         rows = pl.DataFrame(TRACES.read(path)).filter(pl.col("id").is_in(training.implode()))

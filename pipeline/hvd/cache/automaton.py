@@ -52,7 +52,7 @@ def _slot(automaton: Automaton, node: int, token: int) -> int:
 
 
 @kernel
-def _find_edge(automaton: Automaton, node: int, token: int) -> int:
+def find_edge(automaton: Automaton, node: int, token: int) -> int:
     # Most nodes have one edge. A first edge is not hashed, which saves a miss in memory.
     edge: int = automaton.rows[node, FIRST_EDGE]
     if edge == NONE or automaton.rows[edge, TOKEN] == token:
@@ -106,7 +106,7 @@ def _add_edge(automaton: Automaton, node: int, token: int, target: int) -> int:
 def _exact_child(automaton: Automaton, node: int, token: int) -> int:
     """The node whose longest string is `node`'s plus `token`, split off if need be."""
     rows = automaton.rows
-    child: int = rows[_find_edge(automaton, node, token), TARGET]
+    child: int = rows[find_edge(automaton, node, token), TARGET]
     if rows[child, LENGTH] == rows[node, LENGTH] + 1:
         return child
     clone = add_node(automaton, rows[node, LENGTH] + 1, rows[child, LINK], rows[child, COUNT])
@@ -118,7 +118,7 @@ def _exact_child(automaton: Automaton, node: int, token: int) -> int:
             rows[clone, BEST_EDGE] = copied
         edge = rows[edge, SIBLING]
     while node != NONE:
-        edge = _find_edge(automaton, node, token)
+        edge = find_edge(automaton, node, token)
         if rows[edge, TARGET] != child:
             break
         _write(automaton, edge, TARGET, clone)
@@ -128,11 +128,11 @@ def _exact_child(automaton: Automaton, node: int, token: int) -> int:
 
 @kernel
 def _grow(automaton: Automaton, last: int, token: int) -> int:
-    if _find_edge(automaton, last, token) != NONE:
+    if find_edge(automaton, last, token) != NONE:
         return _exact_child(automaton, last, token)
     grown = add_node(automaton, automaton.rows[last, LENGTH] + 1, ROOT, 0)
     node = last
-    while node != NONE and _find_edge(automaton, node, token) == NONE:
+    while node != NONE and find_edge(automaton, node, token) == NONE:
         _add_edge(automaton, node, token, grown)
         node = automaton.rows[node, LINK]
     if node != NONE:
@@ -153,13 +153,13 @@ def suffix_node(automaton: Automaton, node: int, length: int) -> int:
 def follow(automaton: Automaton, node: int, length: int, token: int, depth: int) -> tuple[int, int]:
     """Move a cursor over `token`, to the longest suffix below `depth` tokens that occurs."""
     node = suffix_node(automaton, node, length)
-    edge = _find_edge(automaton, node, token)
+    edge = find_edge(automaton, node, token)
     while edge == NONE:
         if node == ROOT:
             return ROOT, 0
         node = automaton.rows[node, LINK]
         length = automaton.rows[node, LENGTH]
-        edge = _find_edge(automaton, node, token)
+        edge = find_edge(automaton, node, token)
     length = min(length + 1, depth - 1)
     return suffix_node(automaton, automaton.rows[edge, TARGET], length), length
 
@@ -175,7 +175,7 @@ def append(automaton: Automaton, last: int, cursor: int, token: int, depth: int)
     node = suffix_node(automaton, cursor, min(rows[last, LENGTH], depth - 1))
     counted = NONE
     while node != NONE:
-        edge = _find_edge(automaton, node, token)
+        edge = find_edge(automaton, node, token)
         child = rows[edge, TARGET]
         if child != counted:
             _write(automaton, child, COUNT, rows[child, COUNT] + 1)

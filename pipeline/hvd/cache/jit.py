@@ -8,6 +8,8 @@ from typing import Any, TypeVar, cast
 
 import numba
 
+from hvd.machine import cache_folder
+
 Function = TypeVar("Function", bound=Callable[..., object])
 
 
@@ -16,8 +18,7 @@ def _code_folder() -> str:
     digest = hashlib.sha256()
     for source in sorted(Path(__file__).parent.glob("*.py")):
         digest.update(source.read_bytes())
-    caches = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    root = os.environ.get("NUMBA_CACHE_DIR") or Path(caches) / "hvd"
+    root = os.environ.get("NUMBA_CACHE_DIR") or cache_folder()
     return str(Path(root) / f"kernels-{digest.hexdigest()[:12]}")
 
 

@@ -19,6 +19,7 @@ from hvd.cache.drafting import DRAFT, Limits, Record, improve_draft
 from hvd.cache.features import Floats, TokenClasses, write_features
 from hvd.cache.history import HISTORY, settle
 from hvd.cache.jit import kernel
+from hvd.cache.trail import TRAIL, find_source, seat, take_in
 
 PLACE = np.dtype([("last", np.int64), ("node", np.int64), ("length", np.int64)], align=True)
 STATE = np.dtype(
@@ -30,6 +31,7 @@ STATE = np.dtype(
         ("in_global", PLACE),
         ("draft", DRAFT),
         ("history", HISTORY),
+        ("trail", TRAIL),
     ],
     align=True,
 )
@@ -58,6 +60,9 @@ def _look_up(state: Record, request: Automaton, shared: Automaton, limits: Limit
         _earlier_match(request, here, state.prompt_length + state.generated),
         _earlier_match(shared, there, state.generated),
     )
+    seat(state.trail.in_request, request, here.node, here.length)
+    seat(state.trail.in_global, shared, there.node, there.length)
+    find_source(state.trail)
 
 
 @kernel
@@ -83,6 +88,7 @@ def start(
     here.last, here.node, here.length = add_tokens(request, indexed, rest, limits.depth)
     for token in prompt[-limits.depth :]:
         there.node, there.length = follow(shared, there.node, there.length, token, limits.depth)
+        state.trail.token = token
     _look_up(state, request, shared, limits)
 
 
@@ -93,6 +99,7 @@ def advance(
     state = states[0]
     for token in tokens:
         settle(state.history, state.draft, token)
+        take_in(state.trail, request, shared, token)
         _commit(request, state.in_request, token, limits.depth)
         _commit(shared, state.in_global, token, limits.depth)
         state.generated += 1

@@ -8,7 +8,7 @@ import numpy as np
 
 from hvd.cache import state as kernels
 from hvd.cache.automaton import START, Automaton, Ints, add_tokens
-from hvd.cache.drafting import Limits, draft_limits
+from hvd.cache.drafting import Limits, Record, draft_limits
 from hvd.cache.features import FEATURE_NAMES, Floats, TokenClasses
 from hvd.cache.index import Index
 from hvd.settings import CacheSettings
@@ -42,6 +42,7 @@ class Lookup:
         self, prompt: Tokens, prefix: IndexedPrefix, shared: Index, limits: Limits
     ) -> None:
         self.output: list[int] = []
+        self._prompt_length = len(prompt)
         self._request = prefix.index
         self._shared = shared
         self._limits = limits
@@ -70,10 +71,22 @@ class Lookup:
         tokens: list[int] = self._tokens[: self._length[0]].tolist()
         return tokens
 
+    @property
+    def length(self) -> int:
+        return self._prompt_length + len(self.output)
+
+    @property
+    def last_token(self) -> int:
+        return int(self.state["trail"]["token"][0])
+
     def features(self, token_classes: TokenClasses) -> Floats:
         features = np.empty(len(FEATURE_NAMES), np.float32)
         kernels.describe(self.state, token_classes, features)
         return features
+
+    def position(self) -> tuple[Record, Automaton, Automaton, int]:
+        """For kernels that read on from here: the state, both indexes, and their depth."""
+        return self.state, self._request.automaton, self._shared.automaton, self._limits.depth
 
     def extend(self, tokens: Sequence[int]) -> None:
         kernels.advance(self.state, *self._room_for(tokens), self._limits, _as_ints(tokens))

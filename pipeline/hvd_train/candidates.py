@@ -1,0 +1,78 @@
+"""Replays a sample of the traces for the acceptance predictor: a row per candidate token."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from hvd.allocator import Sources
+from hvd.cache.candidates import CANDIDATE_FEATURES
+from hvd.cache.features import TokenClasses
+from hvd.cache.suffix_cache import SuffixCache
+from hvd.drafters.recycling import Successors
+from hvd_train.config import Config
+from hvd_train.corpus import Trace, read_traces
+from hvd_train.progress import progress
+from hvd_train.replay import STATES_PER_ROW_GROUP, lookups, plan_folds, token_classes
+from hvd_train.splitting import unit_hash
+from hvd_train.tables import CANDIDATES
+from hvd_train.target import target_config, target_tokenizer
+from hvd_train.walks import Predictions, candidate_rows, read_predictions
+from hvd_train.warm_cache import warm_outputs, warm_successors
+
+
+def write_candidates(config: Config, output: Path, folder: Path) -> None:
+    classes = token_classes(target_tokenizer(config.target))
+    vocabulary = target_config(config.target).vocab_size
+    folds = plan_folds(read_traces(output), config.replay.folds, config.export.warm_cache)
+    budget = max(1, config.replay.candidate_tokens // config.replay.folds)
+    with progress("replay (candidates)", config.replay.folds + 1) as advance:
+        for name, traces, known in folds:
+            if name == "test" or not traces:
+                continue
+            sample = _sample(traces, budget)
+            cache = SuffixCache(config.cache, warm_outputs(known, config.cache.max_tokens))
+            lasting = warm_successors(output, known, vocabulary)
+            predictions = read_predictions(output, {trace.request.id for trace in sample})
+            tables = list(_replay(sample, cache, lasting, classes, {}))
+            # With and without the target's predictions, so that one predictor serves both cases.
+            if predictions:
+                tables += _replay(sample, cache, lasting, classes, predictions)
+            rows = pa.concat_tables([CANDIDATES.schema.empty_table(), *tables]).combine_chunks()
+            CANDIDATES.write(folder / f"{name}.parquet", rows, STATES_PER_ROW_GROUP)
+            advance(1)
+
+
+def _sample(traces: Sequence[Trace], tokens: int) -> list[Trace]:
+    """Whole conversations, chosen whatever their order."""
+    conversations = {
+        unit_hash("candidates", name): list(turns)
+        for name, turns in groupby(traces, lambda trace: trace.request.conversation)
+    }
+    sample: list[Trace] = []
+    for _, turns in sorted(conversations.items()):
+        if tokens > 0:
+            sample += turns
+            tokens -= sum(len(trace.output) for trace in turns)
+    return sample
+
+
+def _replay(
+    traces: Sequence[Trace],
+    cache: SuffixCache,
+    lasting: Successors,
+    classes: TokenClasses,
+    predictions: dict[str, Predictions],
+) -> Iterator[pa.Table]:
+    for trace, lookup in lookups(cache, traces):
+        name = trace.request.id
+        rng = np.random.default_rng(int(unit_hash(name, bool(predictions)) * 2**52))
+        sources = Sources(lookup, lasting, classes)
+        rows = candidate_rows(sources, trace.output, predictions.get(name), rng)
+        if len(trace.output):
+            features, accepted = map(np.concatenate, zip(*rows, strict=True))
+            columns = dict(zip(CANDIDATE_FEATURES, features.T, strict=True))
+            ids = pa.repeat(name, len(accepted))
+            yield pa.table({"id": ids, **columns, "accepted": accepted}, CANDIDATES.schema)

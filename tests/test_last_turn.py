@@ -1,0 +1,56 @@
+import random
+
+import pytest
+
+from hvd import Decoder
+from hvd.decoder import run_request
+from hvd.targets.fixed import FixedSession, FixedTarget
+from hvd.targets.lean import LeanSession
+from tiny import stock_greedy, tiny_model
+
+
+@pytest.fixture
+def unseen(monkeypatch):
+    """How many tokens each pass had to read before its tree."""
+    counts, run = [], LeanSession._run
+
+    def counting(self, first, blocks):
+        counts.append(len(blocks[0].unseen))
+        return run(self, first, blocks)
+
+    monkeypatch.setattr(LeanSession, "_run", counting)
+    return counts
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "fixed shapes"])
+def test_turns_that_grow_shrink_and_branch_equal_generate(family):
+    model, rng = tiny_model("gpt2" if family == "gpt2" else "llama"), random.Random(0)
+    decoder, history = Decoder(model), []
+    if family == "fixed shapes":
+        ours = decoder._engine.model
+        ours.target = FixedTarget(ours.target.model, lambda run: run)
+    for _ in range(12):
+        kept = rng.choice([0, len(history), len(history), rng.randint(0, len(history))])
+        prompt = history[:kept] + rng.choices(range(200), k=rng.choice([0, 1, 90]) if kept else 9)
+        output = decoder.generate(prompt, 10).token_ids
+        assert output == stock_greedy(model, prompt, 10)
+        history = prompt + output
+        if family == "fixed shapes":  # the kept session must not lock the static buffer
+            assert isinstance(decoder._engine.last_turn._session, FixedSession)
+
+
+def test_a_turn_reads_only_its_new_tokens(unseen):
+    decoder, prompt = Decoder(tiny_model()), list(range(100))
+    prompt += [*decoder.generate(prompt, 10).token_ids, 7, 8, 9]
+    unseen.clear()
+    decoder.generate(prompt, 5)
+    assert sum(unseen) == 3
+
+
+def test_a_timed_run_reuses_nothing(unseen):
+    decoder, prompt = Decoder(tiny_model()), list(range(100))
+    decoder.generate(prompt, 5)
+    unseen.clear()
+    for _ in range(2):
+        run_request(decoder._engine, prompt, 5, decoder._policy, remember=False)
+    assert sum(unseen) == 2 * 99
