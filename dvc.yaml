@@ -51,6 +51,7 @@ stages:
       - stages/replay.py
       - pipeline/hvd_train/replay.py
       - pipeline/hvd_train/candidates.py
+      - pipeline/hvd_train/walks.py
     params:
       - configs/${config}.yaml: [cache, replay, export.warm_cache]
     outs:

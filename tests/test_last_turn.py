@@ -54,3 +54,29 @@ def test_a_timed_run_reuses_nothing(unseen):
     for _ in range(2):
         run_request(decoder._engine, prompt, 5, decoder._policy, remember=False)
     assert sum(unseen) == 2 * 99
+
+
+def test_an_overflow_stays_within_its_request():
+    model = tiny_model()
+    model.model.embed_tokens.weight.data[77] = float("inf")
+    decoder = Decoder(model, method="greedy")
+    decoder.generate([1, 9, 77, 3], 6)
+    assert decoder.generate([1, 5, 6], 6).token_ids == stock_greedy(model, [1, 5, 6], 6)
+
+
+def test_a_short_request_gives_a_long_ones_memory_back():
+    decoder = Decoder(tiny_model(), method="greedy")
+    decoder.generate([1] * 4095, 2)
+    decoder.generate([1, 2], 2)
+    assert decoder._engine.last_turn._session.memory.shape[3] < 100
+
+
+def test_graphs_are_used_again_once_an_interrupted_request_is_gone():
+    decoder = Decoder(tiny_model())
+    engine = decoder._engine
+    engine.model.target = FixedTarget(engine.model.target.model, lambda run: run)
+    interrupted = engine.model.target.open(1, 8)
+    decoder.generate([1, 2, 3], 4)
+    del interrupted
+    decoder.generate([1, 2, 4], 4)
+    assert isinstance(engine.last_turn._session, FixedSession)

@@ -24,7 +24,9 @@ from hvd.tree import Tree
 
 # Numbers of draft tokens. Costs have steps, at a kernel's tile or a graph's width.
 _SIZES = (0, 1, 3, 5, 7, 8, 11, 15, 16, 23, 39, LARGEST_TREE - 1)
-_SHORT_CONTEXT, _LONG_CONTEXT = 16, 512
+_SHORT_CONTEXT = 16
+_LONG_CONTEXT_ON_CPU = 512
+_LONG_CONTEXT = 1024 - LARGEST_TREE  # every size then runs in one span of the CUDA graphs
 _LEAST_ROUNDS, _MOST_ROUNDS, _ENOUGH_SECONDS = 2, 7, 3.0
 
 
@@ -68,6 +70,7 @@ def _kept_path(model: Model) -> Path:
         describe_machine(target.device),
         torch.backends.cpu.get_cpu_capability(),
         [model.config.to_json_string(), model.config.name_or_path, str(model.dtype)],
+        model.config._attn_implementation,
         [type(target).__name__, target.drafts, *(source.read_text() for source in forward_pass)],
     ]
     name = hashlib.sha256(json.dumps(conditions).encode()).hexdigest()[:16]
@@ -81,16 +84,17 @@ def measure_costs(model: Model) -> PassCosts:
     sizes = [size for size in _SIZES if size < room]
     if model.target.drafts == Drafts.NONE or len(sizes) < 2:
         return PassCosts(by_size=[1])
-    session = model.target.open(1, _LONG_CONTEXT + LARGEST_TREE)
+    long_context = _LONG_CONTEXT_ON_CPU if model.target.device.type == "cpu" else _LONG_CONTEXT
+    session = model.target.open(1, long_context + LARGEST_TREE)
     short = _time_passes(session, _SHORT_CONTEXT, sizes)
     # No pass is cheaper than a smaller one, so a higher time was a slow moment.
     short = np.minimum.accumulate(short[::-1])[::-1]
     by_size = np.interp(range(sizes[-1] + 1), sizes, short).tolist()
-    if model.room_after(_LONG_CONTEXT) < LARGEST_TREE:
+    if model.room_after(long_context) < LARGEST_TREE:
         return PassCosts(by_size=by_size)
     probe = sizes[len(sizes) // 2]
-    longer = _time_passes(session, _LONG_CONTEXT, [0, probe]) - (by_size[0], by_size[probe])
-    alone, drafted = np.maximum(longer, 0) / (_LONG_CONTEXT - _SHORT_CONTEXT)
+    longer = _time_passes(session, long_context, [0, probe]) - (by_size[0], by_size[probe])
+    alone, drafted = np.maximum(longer, 0) / (long_context - _SHORT_CONTEXT)
     per_pair = max(0, drafted - alone) / probe
     return PassCosts(by_size=by_size, per_context_token=alone, per_pair=per_pair)
 

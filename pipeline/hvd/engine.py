@@ -50,9 +50,9 @@ class Engine:
         drafting = self.drafter.open(remember) if policy.uses_drafter else None
         taps = self.drafter.taps if drafting else ()
         reuses = remember and not taps  # a head needs the hidden states of the whole prompt
-        session = self.last_turn.resume(prompt if reuses else ()) or target.open(
-            1, len(prompt) + min(max_new_tokens, _FIRST_OUTPUT_ROOM), taps
-        )
+        expected_length = len(prompt) + min(max_new_tokens, _FIRST_OUTPUT_ROOM)
+        session = self.last_turn.resume(prompt if reuses else (), expected_length)
+        session = session or target.open(1, expected_length, taps)
         tokens = list(prompt)
         finish_reason = None
 
@@ -76,7 +76,7 @@ class Engine:
                     drafting.observe(block, scores, path)
                 yield Cycle(committed, tree.source, len(tree) - 1, finish_reason)
         if reuses:
-            self.last_turn.keep(session, tokens)
+            self.last_turn.keep(target, session, tokens)
 
 
 def accept(

@@ -1,6 +1,7 @@
 """Replays a sample of the traces for the acceptance predictor: a row per candidate token."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 
@@ -46,16 +47,17 @@ def write_candidates(config: Config, output: Path, folder: Path) -> None:
 
 
 def _sample(traces: Sequence[Trace], tokens: int) -> list[Trace]:
-    """Whole conversations, chosen whatever their order."""
+    """Conversations from their first turn, chosen whatever their order."""
     conversations = {
         unit_hash("candidates", name): list(turns)
         for name, turns in groupby(traces, lambda trace: trace.request.conversation)
     }
     sample: list[Trace] = []
-    for _, turns in sorted(conversations.items()):
-        if tokens > 0:
-            sample += turns
-            tokens -= sum(len(trace.output) for trace in turns)
+    for trace in (trace for _, turns in sorted(conversations.items()) for trace in turns):
+        if tokens <= 0:
+            break
+        sample.append(replace(trace, output=trace.output[:tokens]))
+        tokens -= len(trace.output)
     return sample
 
 

@@ -12,7 +12,7 @@ from hvd.drafters.interface import Drafter
 from hvd.drafters.recycling import TokenRecycling
 from hvd.models import Model
 from hvd.settings import LONGEST_DRAFT
-from hvd.targets.interface import Block, Scores
+from hvd.targets.interface import Block, Drafts, Scores
 from hvd.tree import Tree
 from hvd_train.network import FeatureNetwork
 from hvd_train.quality import SUFFIX_SCORE
@@ -56,6 +56,8 @@ def drafter_offers(
             started = time.perf_counter()
             tree = drafting.propose(tokens, model.room_after(len(tokens)))
             seconds.append(time.perf_counter() - started)
+            if model.target.drafts == Drafts.CHAINS:
+                tree = tree.first_chain()
             offers.add(tree, output[first + row : first + row + len(tree)])
 
             block = Block(unseen, Tree.chain(tokens[-1]))

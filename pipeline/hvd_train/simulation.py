@@ -53,6 +53,8 @@ class CostModel:
     sizes: Sequence[int]  # numbers of draft tokens, ascending
     passes: Sequence[float]  # the cost of verifying each
     drafter: float  # of one proposal
+    in_seconds: bool = False
+    branches: bool = True  # whether the target can verify trees
 
     @classmethod
     def linear(cls, token: float, drafter: float) -> Self:

@@ -1,6 +1,7 @@
 """Chooses each hybrid's threshold and the default method, by simulation on validation traces."""
 
 import statistics
+import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -21,7 +22,7 @@ from hvd_train.corpus import Trace, sample_traces
 from hvd_train.courses import FixedRecycling, drafter_offers, make_course
 from hvd_train.network import FeatureNetwork
 from hvd_train.progress import progress
-from hvd_train.simulation import CostModel, Course, Offers, simulate
+from hvd_train.simulation import CostModel, Course, Offers, Tally, simulate
 from hvd_train.target import stock_model, target_tokenizer
 from hvd_train.walks import read_predictions, simulate_tree
 
@@ -85,11 +86,15 @@ class Tuner:
                 offers.append(offered)
                 seconds += took
                 advance(1)
+        branches = model.target.drafts == Drafts.TREES
         if given := self.config.export.costs:
-            return offers, CostModel.linear(given.token, given.drafter)
+            return offers, replace(CostModel.linear(given.token, given.drafter), branches=branches)
         typical = sorted((prompt for _, prompt in samples), key=len)[len(samples) // 2]
         passes = pass_costs(model).at(len(typical)).tolist()
-        return offers, CostModel(range(len(passes)), passes, statistics.median(seconds))
+        proposal = statistics.median(seconds)
+        return offers, CostModel(
+            range(len(passes)), passes, proposal, in_seconds=True, branches=branches
+        )
 
     def _without_model(
         self, samples: list[tuple[Trace, list[int]]]
@@ -119,15 +124,21 @@ class Tuner:
     ) -> float:
         network = as_network(self.acceptance.arrays(), len(CANDIDATE_FEATURES))
         allocator = Allocator(
-            network, self.token_classes, self.warm.successors, costs.of_trees().at
+            network, self.token_classes, self.warm.successors, costs.of_trees().at, costs.branches
         )
         predictions = read_predictions(output, {trace.request.id for trace, _ in samples})
-        cost = 0.0
+        tallies, seconds_per_cycle = [], []
         for trace, prompt in samples:
             with cache.request(prompt, remember=False) as lookup:
                 known = predictions.get(trace.request.id)
-                cost += simulate_tree(allocator, lookup, trace.output, known).cost
-        return cost
+                started = time.perf_counter()
+                tallies.append(simulate_tree(allocator, lookup, trace.output, known))
+                seconds_per_cycle.append(
+                    (time.perf_counter() - started) / max(1, tallies[-1].cycles)
+                )
+        total = Tally.total(tallies)
+        # The median, since the first trace also loads the kernels.
+        return total.cost + costs.in_seconds * total.cycles * statistics.median(seconds_per_cycle)
 
 
 def assumed_fallback(warm: WarmCache, settings: DraftSettings) -> FixedRecycling:

@@ -122,9 +122,9 @@ def _describe_in_index(
     edge = find_edge(automaton, pair, token)
     if edge == NONE:  # so no longer match goes on with it either
         node, length = ROOT, 0
-    else:
+    elif pair != ROOT:
         out[7] = rows[rows[edge, TARGET], COUNT]
-        out[8] = _PERCENT * out[7] / max(1, rows[pair, COUNT])
+        out[8] = _PERCENT * out[7] / rows[pair, COUNT]
     edge = find_edge(automaton, node, token)
     while edge == NONE and node != ROOT:
         node = rows[node, LINK]
