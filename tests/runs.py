@@ -2,7 +2,10 @@
 
 import json
 import random
+import subprocess
+import sys
 
+import numpy as np
 import polars as pl
 import yaml
 from typer.testing import CliRunner
@@ -50,6 +53,17 @@ def hvd_train(config, output, *arguments, succeeds=True):
     result = CliRunner().invoke(train_app, list(map(str, arguments)), catch_exceptions=False)
     assert (result.exit_code == 0) == succeeds, result.output
     return result
+
+
+def run_torchscript(path, features, scratch):
+    """In a process that has not imported hvd."""
+    np.save(scratch / "features.npy", features)
+    code = (
+        "import sys, numpy, torch; rows = torch.from_numpy(numpy.load(sys.argv[2]));"
+        "print(torch.jit.load(sys.argv[1])(rows).tolist()); assert 'hvd' not in sys.modules"
+    )
+    command = [sys.executable, "-c", code, path, scratch / "features.npy"]
+    return json.loads(subprocess.check_output(command))
 
 
 def error_of(result):

@@ -1,7 +1,5 @@
 import json
 import random
-import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -20,7 +18,7 @@ from hvd.models import Model
 from hvd.settings import CacheSettings
 from hvd_train.corpus import read_traces, sample_traces
 from hvd_train.walks import candidate_rows
-from runs import hvd_train, metrics_of
+from runs import hvd_train, metrics_of, run_torchscript
 from test_bundle import edit_manifest
 from test_suffix_cache import CLASSES, repetitive
 from tiny import VOCABULARY, tiny_model
@@ -153,13 +151,7 @@ def test_costs_need_neither_a_writable_folder_nor_a_long_context(monkeypatch, tm
 def test_bare_torchscript_gives_the_decoders_chances(finished, predictor, tmp_path):
     rows = pl.read_parquet(finished.output / "replay" / "candidates" / "validation.parquet")
     features = rows.select(CANDIDATE_FEATURES).to_numpy(order="c")[::9].copy()
-    np.save(tmp_path / "features.npy", features)
-    code = (
-        "import sys, numpy, torch; rows = torch.from_numpy(numpy.load(sys.argv[2]));"
-        "print(torch.jit.load(sys.argv[1])(rows).tolist())"
-    )
-    arguments = [finished.bundle / "acceptance.pt", tmp_path / "features.npy"]
-    scripted = json.loads(subprocess.check_output([sys.executable, "-c", code, *arguments]))
+    scripted = run_torchscript(finished.bundle / "acceptance.pt", features, tmp_path)
     odds = np.exp([run_network(predictor._acceptance, row) for row in features])
     assert odds / (1 + odds) == pytest.approx(scripted, abs=1e-4)
     accepted = rows["accepted"].to_numpy()[::9]

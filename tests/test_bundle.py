@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -9,7 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from hvd import Decoder, HVDError, Predictor
 from hvd.cache.features import FEATURE_NAMES
-from runs import error_of, hvd, hvd_train, metrics_of, table
+from runs import error_of, hvd, hvd_train, metrics_of, run_torchscript, table
 from tiny import stock_greedy, tiny_model, tiny_tokenizer
 
 
@@ -23,13 +21,7 @@ def test_bare_torchscript_agrees_with_the_decoders_predictor(finished, tmp_path)
         table(finished.output, "replay").select(FEATURE_NAMES).to_numpy(order="c")[::9].copy()
     )
     features[0] = 1e6  # far outside the range of training
-    np.save(tmp_path / "features.npy", features)
-    code = (
-        "import sys, numpy, torch; rows = torch.from_numpy(numpy.load(sys.argv[2]));"
-        "print(torch.jit.load(sys.argv[1])(rows).tolist()); assert 'hvd' not in sys.modules"
-    )
-    arguments = [finished.bundle / "predictor.pt", tmp_path / "features.npy"]
-    scripted = json.loads(subprocess.check_output([sys.executable, "-c", code, *arguments]))
+    scripted = run_torchscript(finished.bundle / "predictor.pt", features, tmp_path)
     predictor = Predictor.load(finished.bundle)
     assert [predictor.predict(row) for row in features] == pytest.approx(scripted, abs=1e-4)
     assert np.std(scripted) > 0.5
