@@ -43,7 +43,7 @@ def evaluate_bundle(config: Config, output: Path, bundle: Path) -> None:
     metrics = {
         "format_version": 1,
         "target": {"model": config.target.model, "dtype": config.target.dtype},
-        "synthetic": any(workload.builtin for workload in config.prompts.workloads.values()),
+        "synthetic": any(config.prompts.workloads[name].builtin for name in speeds["workloads"]),
         "predictor": predictor_quality(network, test_states, config.train.threshold),
         **speeds,
     }
