@@ -4,11 +4,12 @@ target:
   dtype: float32
 
 prompts:
+  seed: 0 # gives every workload some prompts in each split
   workloads:
-    edit: {builtin: edit, limit: 140}
-    tools: {builtin: tools, limit: 60}
+    edit: {builtin: edit, limit: 100}
+    tools: {builtin: tools, limit: 40}
     sql: {builtin: sql, limit: 60}
-    chat: {builtin: chat, limit: 60}
+    chat: {builtin: chat, limit: 40}
 
 traces:
   max_new_tokens: 128
@@ -29,6 +30,7 @@ train:
 
 export:
   warm_cache: true
+  tuning_tokens: 2048
 
 evaluate:
-  prompts_per_workload: 4
+  prompts_per_workload: 3
