@@ -5,7 +5,7 @@ target:
 
 prompts:
   root: data
-  test_share: 0.2
+  test_share: 0.3 # the smallest workloads have 80 rows
   per_workload: {train: 100, validation: 12, test: 20}
   workloads:
     editeval:
@@ -14,6 +14,7 @@ prompts:
     bfcl: {dataset: bfcl, path: bfcl/hub_layout.jsonl}
     mbpp: {dataset: mbpp, path: mbpp/test.jsonl}
     spider: {dataset: spider, path: spider/hub_layout.jsonl}
+    cnn_dailymail: {dataset: cnn_dailymail, path: cnn_dailymail/question.jsonl}
     mt_bench: {dataset: mt_bench, path: mt_bench/question.jsonl}
 
 traces:
@@ -35,6 +36,9 @@ train:
 
 export:
   warm_cache: true
+  sv:
+    drafter: HuggingFaceTB/SmolLM2-135M-Instruct
+    companion: HuggingFaceTB/SmolLM2-135M
 
 evaluate:
   prompts_per_workload: 4

@@ -12,7 +12,9 @@ from .stage import Stage
 
 def settings(config: Config) -> object:
     drafter = config.drafter.model and model_identity(config.drafter.model)
-    return [config.target, config.cache, config.drafter, drafter, config.export]
+    sv = config.export.sv
+    small = sv and [model_identity(sv.drafter), model_identity(sv.companion)]
+    return [config.target, config.cache, config.drafter, drafter, config.export, small]
 
 
 def run(config: Config, output: Path) -> None:

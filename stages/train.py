@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
+from hvd.files import partial_name
 from hvd_train.config import Config
-from hvd_train.files import atomic_folder, partial_name
+from hvd_train.files import atomic_folder
 
 from .stage import Stage
 

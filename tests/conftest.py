@@ -4,8 +4,11 @@ from types import SimpleNamespace
 
 import huggingface_hub.constants
 import pytest
+import safetensors.torch
 import torch
 
+from hvd import Predictor, engine
+from hvd.costs import PassCosts
 from hvd.machine import cache_folder
 from runs import hvd_train, write_config
 from tiny import save_tiny
@@ -46,3 +49,33 @@ def finished(tmp_path_factory, model_folder):
 def output(finished, tmp_path):
     """A copy of that run, to change."""
     return shutil.copytree(finished.output, tmp_path / "out", symlinks=True)
+
+
+@pytest.fixture(scope="session")
+def trio(tmp_path_factory, finished, model_folder):
+    """That run's bundle with a table for sv. Its small models are noisy copies of the target."""
+    folder = tmp_path_factory.mktemp("trio")
+    for seed, name in enumerate(("drafter", "companion")):
+        path = shutil.copytree(model_folder, folder / name) / "model.safetensors"
+        torch.manual_seed(seed)
+        weights = safetensors.torch.load_file(path)
+        noisy = {key: w + 0.005 * torch.randn_like(w) for key, w in weights.items()}
+        safetensors.torch.save_file(noisy, path, {"format": "pt"})
+    output = shutil.copytree(finished.output, folder / "out", symlinks=True)
+    names = [f"export.sv.{name}={folder / name}" for name in ("drafter", "companion")]
+    result = hvd_train(finished.config, output, *names)
+    return SimpleNamespace(
+        output=output, bundle=output / "export", drafter=folder / "drafter", result=result
+    )
+
+
+@pytest.fixture(scope="session")
+def predictor(trio):
+    return Predictor.load(trio.bundle)
+
+
+@pytest.fixture
+def cheap_drafts(monkeypatch):
+    """Costs as on a GPU, so that what is drafted does not hang on this machine's timing."""
+    costs = PassCosts(by_size=[1 + 0.005 * size for size in range(64)])
+    monkeypatch.setattr(engine, "pass_costs", lambda model: costs)

@@ -9,54 +9,51 @@ import pytest
 from hvd import Decoder, HVDError, Predictor, costs
 from hvd.allocator import Sources
 from hvd.cache.candidates import CANDIDATE_FEATURES, record_predictions
-from hvd.cache.growth import LARGEST_TREE
+from hvd.cache.growth import LARGEST_TREE, SIGNALS
 from hvd.cache.mlp import run_network
 from hvd.cache.suffix_cache import SuffixCache
 from hvd.costs import PassCosts, pass_costs
-from hvd.drafters.recycling import Successors
 from hvd.models import Model
 from hvd.settings import CacheSettings
+from hvd.successors import Successors
+from hvd.tree import Tree
 from hvd_train.corpus import read_traces, sample_traces
 from hvd_train.walks import candidate_rows
 from runs import hvd_train, metrics_of, run_torchscript
+from scripted import Scripted
 from test_bundle import edit_manifest
 from test_suffix_cache import CLASSES, repetitive
-from tiny import VOCABULARY, tiny_model
+from tiny import VOCABULARY, stock_greedy, tiny_model
 
 
 def linear_costs(token):
     return PassCosts(by_size=[1 + token * size for size in range(LARGEST_TREE)])
 
 
-@pytest.fixture(scope="module")
-def predictor(finished):
-    return Predictor.load(finished.bundle)
-
-
 @pytest.fixture
 def states(finished, predictor):
-    """Gives a bundle's allocation at every fifth position of some test traces."""
+    """Gives a bundle's allocator and sources at every fifth position of some test traces."""
     warm = predictor.bundle.warm_cache(VOCABULARY)
     cache = SuffixCache(CacheSettings(), warm.outputs)
 
     def each(costs, **changes):
-        allocator = replace(predictor.allocator(warm.successors, costs), **changes)
+        allocator = replace(predictor.allocator(costs), **changes)
         for trace, prompt in sample_traces(read_traces(finished.output), "test", 3):
-            with cache.request(prompt, remember=False) as lookup:
-                allocation = allocator.open(lookup, remember=False)
+            with cache.trial(prompt) as lookup:
+                sources = Sources(lookup, warm.successors, predictor.token_classes)
                 for first in range(0, len(trace.output), 5):
-                    yield allocation
+                    yield allocator, sources
                     lookup.extend(trace.output[first : first + 5].tolist())
 
     return each
 
 
-def trees(allocations, depth=LARGEST_TREE):
-    return [allocation.propose((), depth) for allocation in allocations]
+def trees(states, depth=LARGEST_TREE):
+    return [allocator.plan({0: sources}, {0: depth}, None)[0] for allocator, sources in states]
 
 
 def rows_of(prompt, output):
-    with SuffixCache(CacheSettings(), [[1, 2, 3, 4, 1, 2, 5]]).request(prompt) as lookup:
+    with SuffixCache(CacheSettings(), [[1, 2, 3, 4, 1, 2, 5]]).trial(prompt) as lookup:
         sources = Sources(lookup, Successors.empty(8), CLASSES)
         rows = candidate_rows(sources, np.array(output, np.int32), None, np.random.default_rng(0))
         return [np.concatenate(part) for part in zip(*rows, strict=True)]
@@ -84,9 +81,9 @@ def test_a_copy_resumes_after_an_edit():
 
 def test_growth_weighs_the_rows_that_replay_writes(states, predictor):
     compared = 0
-    for allocation in states(linear_costs(0), branches=False):
-        tree = allocation.propose((), 6)
-        features, on_path, covered = allocation.sources.along(np.array(tree.tokens[1:], np.int32))
+    for allocator, sources in states(linear_costs(0), branches=False):
+        (tree,) = trees([(allocator, sources)], 6)
+        features, on_path, covered = sources.along(np.array(tree.tokens[1:], np.int32))
         assert covered == len(tree) - 1
         odds = np.exp([run_network(predictor._acceptance, row) for row in features])
         hazards, depths = odds / (1 + odds), features[:, CANDIDATE_FEATURES.index("depth")]
@@ -115,6 +112,40 @@ def test_nothing_is_drafted_where_nothing_pays(states):
 def test_a_tree_keeps_to_its_depth_and_to_a_chain(states):
     assert max(max(tree.depths) for tree in trees(states(linear_costs(0)), depth=3)) == 3
     assert all(tree.is_chain for tree in trees(states(linear_costs(0), branches=False)))
+
+
+@pytest.mark.parametrize("knows", [True, False])
+def test_a_model_drafter_is_trusted_as_far_as_it_is_right(predictor, knows, cheap_drafts):
+    model, prompt = tiny_model(seed=5), [3, 1, 4]  # a model that the bundle knows nothing of
+    expected = stock_greedy(model, prompt, 150)
+    alone = Decoder(model, predictor=predictor, method="hvd_tree")
+    guided = Decoder(model, predictor=predictor, method="hvd_tree")
+    script = expected if knows else [(token + 1) % VOCABULARY for token in expected]
+    allocator = guided._engine.allocator = replace(
+        alone._engine.allocator, helper=Scripted(prompt, script)
+    )
+    before = allocator.trust.weights[SIGNALS.index("drafted")]
+    result = guided.generate(prompt, 150)
+    assert result.token_ids == expected
+    assert (allocator.trust.weights[SIGNALS.index("drafted")] > before) == knows
+    assert (result.stats.cycles < 0.5 * alone.generate(prompt, 150).stats.cycles) == knows
+
+
+@pytest.mark.parametrize(("cost", "least", "most"), [(0.1, 0.9, 1), (30.0, 0.001, 0.1)])
+def test_a_drafter_is_asked_only_while_it_repays_its_time(states, cost, least, most):
+    asked = cycles = 0
+    for allocator, sources in states(linear_costs(0.02)):
+        allocator.trust.weights[:] = [{"bias": -9, "drafted": 18}.get(name, 0) for name in SIGNALS]
+
+        def consult(rows, root=sources.lookup.last_token):
+            nonlocal asked
+            asked += 1
+            return {0: Tree.chain(root, [1] * 20, "drafter", [0.9] * 20)}, cost
+
+        for _ in range(5):
+            allocator.plan({0: sources}, {0: LARGEST_TREE}, consult)
+            cycles += 1
+    assert least <= asked / cycles <= most
 
 
 def test_predictions_blend_and_a_rejected_row_only_fills_a_gap():
@@ -158,19 +189,23 @@ def test_bare_torchscript_gives_the_decoders_chances(finished, predictor, tmp_pa
     assert np.mean(scripted, where=accepted) > 2 * np.mean(scripted, where=~accepted)
 
 
-def test_the_bundle_defaults_to_the_winner_on_validation(finished, predictor, model_folder):
-    manifest = predictor.bundle.manifest
+def test_the_bundle_defaults_to_the_winner_on_validation(finished, model_folder):
+    manifest = Predictor.load(finished.bundle).bundle.manifest
     best_rule = max(manifest.validation["simulated_speedup_by_threshold"]["hvd"].values())
     trees_won = manifest.validation["simulated_hvd_tree_speedup"] > best_rule
     assert manifest.method == ("hvd_tree" if trees_won else "hvd")
-    assert Decoder.from_pretrained(finished.bundle)._policy.merges_sources == trees_won
-    assert Decoder.from_pretrained(finished.bundle, drafter=model_folder)._policy.uses_drafter
+    assert Decoder.from_pretrained(finished.bundle)._policy.drafter == (
+        "allocator" if trees_won else "fallback"
+    )
+    assert (
+        Decoder.from_pretrained(finished.bundle, drafter=model_folder)._policy.drafter == "fallback"
+    )
 
 
 def test_a_bundle_of_format_1_still_decodes_and_evaluates(finished, output, tmp_path):
     bundle = output / "export"
     manifest = json.loads((bundle / "manifest.json").read_text())
-    del manifest["candidate_feature_names"]
+    del manifest["candidate_feature_names"], manifest["sv"]
     for name in ("acceptance.pt", "acceptance.safetensors"):
         del manifest["sha256"][name]
         (bundle / name).unlink()

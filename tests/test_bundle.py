@@ -48,7 +48,7 @@ def test_the_warm_cache_is_announced_and_can_be_left_out(finished, output):
     hvd_train(finished.config, output, "export.warm_cache=false")
     names = {path.name for path in (output / "export").iterdir()}
     assert {name.partition(".")[0] for name in names} == {"manifest", "predictor", "acceptance"}
-    assert not Decoder.from_pretrained(output / "export")._engine.cache.outputs
+    assert not Decoder.from_pretrained(output / "export")._memory.cache.outputs
     cold, warm = (metrics_of(run)["predictor"] for run in (output, finished.output))
     assert cold["oracle_share"] < warm["oracle_share"]
 

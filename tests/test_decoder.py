@@ -2,69 +2,19 @@ import copy
 import random
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 from hvd import Decoder, HVDError, Predictor
 from hvd.policies import METHODS
-from hvd.tree import Tree
+from hvd.request import Request
+from hvd.rules import Rules
+from scripted import scripted
 from tiny import VOCABULARY, save_tiny, stock_greedy, tiny_model, tiny_tokenizer
 
-FAMILIES = [
-    ("llama", {}),
-    ("qwen2", {}),
-    ("qwen3", {"head_dim": 32}),
-    ("gpt2", {}),
-    ("mistral", {"sliding_window": 6}),
-    ("mistral", {"sliding_window": 6, "attention": "eager"}),
-    ("gemma3_text", {"sliding_window": 6, "head_dim": 8}),
-]
 PROMPT = [5, 9, 21, 5, 9, 21, 5, 9, 30, 5, 9]
-
-
-@pytest.fixture(scope="module")
-def predictor(finished):
-    return Predictor.load(finished.bundle)
-
-
-class Scripted:
-    """A drafter that always proposes the next 8 tokens of a script."""
-
-    taps = ()
-
-    def __init__(self, prompt, script):
-        self.whole = prompt + script
-
-    def open(self, remember):
-        return self
-
-    def propose(self, tokens, max_depth):
-        return Tree.chain(tokens[-1], self.whole[len(tokens) :][: min(8, max_depth)], "drafter")
-
-    def observe(self, block, scores, path):
-        pass
-
-
-def scripted(model, prompt, script):
-    decoder = Decoder(model, method="drafter")
-    decoder._engine.drafter = Scripted(prompt, script)
-    return decoder
-
-
-@pytest.mark.parametrize(("family", "changes"), FAMILIES)
-def test_every_method_equals_generate(family, changes, predictor):
-    model, rng = tiny_model(family, initializer_range=0.05, **changes), random.Random(0)
-    prompts = [rng.choices(range(6), k=rng.randint(1, 30)) for _ in range(3)] * 2
-    expected = [stock_greedy(model, prompt, 40) for prompt in prompts]
-    for method in METHODS:
-        decoder = Decoder(model, predictor=predictor, method=method)
-        results = [decoder.generate(prompt, 40) for prompt in prompts]
-        assert [result.token_ids for result in results] == expected
-        cycles = sum(result.stats.cycles for result in results)
-        assert cycles == 240 if method == "greedy" else cycles < 200
 
 
 def test_every_method_equals_generate_on_smollm2(finished, tmp_path):
@@ -81,7 +31,7 @@ def test_every_method_equals_generate_on_smollm2(finished, tmp_path):
     # Any predictor must give the same tokens, so the tiny run's will do.
     predictor = Predictor.load(finished.bundle)
     predictor.check_tokens = lambda *_: None
-    for method in METHODS:
+    for method in METHODS[:-1]:  # sv's small models have the tiny vocabulary
         result = Decoder(model, tokenizer, predictor=predictor, method=method).generate(
             messages, 40
         )
@@ -90,11 +40,22 @@ def test_every_method_equals_generate_on_smollm2(finished, tmp_path):
         assert method == "greedy" or result.stats.cycles < len(expected)
 
 
-def test_a_recurrent_model_is_exact_without_drafts():
+def test_a_recurrent_state_follows_rejected_accepted_and_missing_drafts():
     model = tiny_model("qwen3_5_text", num_hidden_layers=4, head_dim=16)
+    expected = stock_greedy(model, PROMPT, 16)
+    script = expected[:7]  # 3 of 7 are accepted, then 1 of 3, then 1 of 1, then none is offered
+    script[3], script[5] = script[3] + 1, script[5] + 1
+    result = scripted(model, PROMPT, script).generate(PROMPT, 16)
+    assert (result.token_ids, result.stats.drafted, result.stats.accepted) == (expected, 11, 5)
+
+
+def test_a_model_that_cannot_roll_back_is_exact_without_drafts(monkeypatch):
+    model = tiny_model("qwen3_5_text", num_hidden_layers=4, head_dim=16)
+    expected = stock_greedy(model, PROMPT, 12)
+    monkeypatch.setattr(DynamicCache, "crop", lambda self, tokens: None)
     with pytest.warns(UserWarning, match="nothing is drafted"):
         decoder = Decoder(model)
-    assert decoder.generate(PROMPT, 12).token_ids == stock_greedy(model, PROMPT, 12)
+    assert decoder.generate(PROMPT, 12).token_ids == expected
 
 
 @pytest.mark.parametrize("as_list", [False, True])
@@ -210,12 +171,14 @@ def test_a_draft_model_that_equals_the_target_is_always_accepted(tmp_path):
 
 def test_a_draft_models_drafts_do_not_depend_on_earlier_ones(tmp_path):
     folder = save_tiny(tmp_path, initializer_range=1.0)
-    drafter = Decoder(tiny_model(), drafter=folder)._engine.drafter
-    rng, tokens, drafting = random.Random(0), list(PROMPT), drafter.open(True)
+    drafter = Decoder(tiny_model(), drafter=folder)._engine.fallback
+    rng, tokens, drafting = random.Random(0), list(PROMPT), drafter.open(1, None, True)
+    requests = {0: Request(tokens, Rules(1000))}
     with torch.inference_mode():
         for _ in range(20):
-            tree = drafting.propose(tokens, 5)
-            assert tree == drafter.open(True).propose(tokens, 5)
+            tree, fresh = (d.propose(requests)[0] for d in (drafting, drafter.open(1, None, True)))
+            assert tree.tokens == fresh.tokens
+            assert tree.chances == pytest.approx(fresh.chances, abs=1e-3)
             tokens += tree.tokens[1 : rng.randint(1, 6)] + rng.choices(
                 range(9), k=rng.randint(1, 4)
             )
@@ -264,6 +227,7 @@ def test_a_bad_request_is_named_and_leaves_the_decoder_usable(prompt, limit, mes
     [
         ({"method": "fast"}, "Unknown method"),
         ({"method": "hvd"}, "needs a predictor"),
+        ({"method": "sv"}, "needs a predictor"),
         ({"method": "suffix", "threshold": 2}, "no threshold"),
         ({"drafter": "./nowhere"}, "no such folder"),
     ],
@@ -280,14 +244,6 @@ def test_the_threshold_decides_between_cache_and_drafter(predictor):
         for threshold in (-1e9, 1e9)
     )
     assert always.cache_cycles > 0 == never.cache_cycles
-
-
-def test_threads_can_share_a_decoder():
-    model = tiny_model()
-    decoder, prompts = Decoder(model), [[first, 2, 3] for first in range(8)]
-    with ThreadPoolExecutor(4) as pool:
-        outputs = list(pool.map(lambda prompt: decoder.generate(prompt, 20).token_ids, prompts))
-    assert outputs == [stock_greedy(model, prompt, 20) for prompt in prompts]
 
 
 def test_the_decoder_package_imports_nothing_of_the_training_side():

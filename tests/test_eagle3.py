@@ -11,9 +11,10 @@ from hvd import Decoder, HVDError
 from hvd.drafters.eagle3.drafter import Eagle3Drafting
 from hvd.drafters.select import make_drafter
 from hvd.models import Model
+from hvd.request import Request
 from hvd.settings import DraftSettings
 from hvd.targets.interface import Block
-from hvd.targets.stock import StockTarget
+from hvd.targets.masked import MaskedTarget
 from hvd.tree import Tree
 from tiny import stock_greedy, tiny_model
 
@@ -37,10 +38,16 @@ def first_draft(head, **settings):
     """The first-step logits, and the scores of a whole tree."""
     model = Model(target())
     drafter = drafter_for(model, head, **settings)
-    drafting, block = drafter.open(True), Block(PROMPT[:-1], Tree.chain(PROMPT[-1]))
-    drafting.observe(block, model.target.open(1, 32, drafter.taps).verify([block]), [0])
+    drafting, block = Eagle3Drafting(drafter), Block(PROMPT[:-1], Tree.chain(PROMPT[-1]))
+    drafting.observe(block, model.target.open(1, 32, drafter.taps).verify({0: block})[0], [0])
     logits, states = drafting.catch_up([*PROMPT, 7])
     return logits[0], torch.tensor(drafting.grow(logits, states, 9)[2])
+
+
+def cycles_of(decoder, prompt, most):
+    request = Request(list(prompt), decoder._engine.model.rules_for(prompt, most))
+    list(decoder._decode([request]))
+    return request.cycles
 
 
 def rewritten(folder, config=lambda fields: fields, tensors=lambda found: found):
@@ -75,16 +82,16 @@ def test_every_round_matches_the_vectors(case, own_pass):
     model = Model(stock)
     drafter = drafter_for(model, VECTORS / case / "head")
     assert list(drafter.taps) == expected["hidden_state_indices"]
-    session = (StockTarget(stock) if own_pass else model.target).open(1, 8, drafter.taps)
-    drafting, tree = drafter.open(True), None
+    session = (MaskedTarget(stock) if own_pass else model.target).open(1, 8, drafter.taps)
+    drafting, tree = Eagle3Drafting(drafter), None
     for want in expected["rounds"]:
         new, path = want["new_ids"], want["path_in_previous_tree"]
         if path is None:
             block, path = Block(new[:-1], Tree.chain(new[-1])), [0]
         else:
             block = Block([], tree)
-        scores = session.verify([block])
-        session.keep([path])
+        scores = session.verify({0: block})[0]
+        session.keep(0, path)
         drafting.observe(block, scores, path)
         assert scores.logits[path[-1]].argmax() == want["root_token"]
         features = scores.hidden[len(block.unseen) + path[-1]]
@@ -107,8 +114,8 @@ def test_an_unforced_run_accepts_what_the_reference_did(case):
     stock.generation_config.eos_token_id = None
     decoder = Decoder(stock, drafter=VECTORS / case / "head", method="drafter")
     engine = decoder._engine
-    engine.drafter = drafter_for(engine.model, VECTORS / case / "head")
-    cycles = list(engine.decode(want["prompt_ids"], 40, decoder._policy))
+    engine.fallback = drafter_for(engine.model, VECTORS / case / "head")
+    cycles = cycles_of(decoder, want["prompt_ids"], 40)
     tokens = [token for cycle in cycles for token in cycle.tokens]
     assert tokens[: len(want["output_ids"])] == want["output_ids"]
     accepted = [len(cycle.tokens) - 1 for cycle in cycles[1:]]
@@ -120,8 +127,9 @@ def test_cache_cycles_cost_the_head_nothing_and_it_catches_up_exactly(monkeypatc
     stock.generation_config.eos_token_id = None
     decoder = Decoder(stock, drafter=VECTORS / "llama" / "head", threshold=1.0)
     expected = stock_greedy(stock, PROMPT, 60)  # past the head's max_position_embeddings
-    with decoder._engine.cache.request([1]) as lookup:
-        lookup.extend(expected[5:25])
+    lookup = decoder._memory.cache.open([1])
+    lookup.extend(expected[5:25])
+    decoder._memory.cache.close(lookup)
     caught_up, catch_up = [], Eagle3Drafting.catch_up
 
     def recorded(self, tokens):
@@ -130,7 +138,7 @@ def test_cache_cycles_cost_the_head_nothing_and_it_catches_up_exactly(monkeypatc
         return logits, states
 
     monkeypatch.setattr(Eagle3Drafting, "catch_up", recorded)
-    cycles = list(decoder._engine.decode(PROMPT, 60, decoder._policy))
+    cycles = cycles_of(decoder, PROMPT, 60)
     assert [token for cycle in cycles for token in cycle.tokens] == expected
     sources = [cycle.source for cycle in cycles]
     assert len(caught_up) == sources.count("drafter")
@@ -139,9 +147,9 @@ def test_cache_cycles_cost_the_head_nothing_and_it_catches_up_exactly(monkeypatc
     tokens, logits = caught_up[-1]
     engine, block = decoder._engine, Block(tokens[:-2], Tree.chain(tokens[-2]))
     with torch.inference_mode():
-        fresh = engine.drafter.open(True)
-        session = engine.model.target.open(1, 8, engine.drafter.taps)
-        fresh.observe(block, session.verify([block]), [0])
+        fresh = Eagle3Drafting(engine.fallback)
+        session = engine.model.target.open(1, 8, engine.fallback.taps)
+        fresh.observe(block, session.verify({0: block})[0], [0])
         torch.testing.assert_close(catch_up(fresh, tokens)[0], logits, atol=2e-4, rtol=0)
 
 

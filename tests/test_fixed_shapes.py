@@ -128,7 +128,7 @@ def test_graphs_score_trees_and_roll_back():
 @pytest.mark.gpu
 def test_a_batch_of_traces_on_the_gpu():
     stock, prompts = tiny_model().cuda(), [[1, 2], PROMPT]
-    outputs = [result.output_ids for result in generate_batch(Model(stock), prompts, 20)]
+    outputs = [result.output_ids for result in generate_batch(Model(stock), prompts, 20, 2)]
     assert outputs == [stock_greedy(stock, prompt, 20) for prompt in prompts]
 
 

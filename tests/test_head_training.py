@@ -6,6 +6,7 @@ import safetensors.torch
 import torch
 
 from hvd import Decoder, HVDError
+from hvd.drafters.eagle3.drafter import Eagle3Drafting
 from hvd.models import Model
 from hvd.targets.interface import Block
 from hvd.tree import Tree
@@ -29,9 +30,9 @@ def test_training_sees_what_drafting_sees():
 
     def pass_over(tokens):
         block = Block(tokens[:-1], Tree.chain(tokens[-1]))
-        return block, model.target.open(1, 8, drafter.taps).verify([block])
+        return block, model.target.open(1, 8, drafter.taps).verify({0: block})[0]
 
-    drafting = drafter.open(True)
+    drafting = Eagle3Drafting(drafter)
     drafting.observe(*pass_over(prompt), [0])
     chain, _, sums = drafting.grow(*drafting.catch_up([*prompt, root]), 9)
     tokens = [*prompt, root, *chain]

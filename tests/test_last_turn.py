@@ -3,28 +3,30 @@ import random
 import pytest
 
 from hvd import Decoder
-from hvd.decoder import run_request
 from hvd.targets.fixed import FixedSession, FixedTarget
-from hvd.targets.lean import LeanSession
-from tiny import stock_greedy, tiny_model
+from hvd.targets.slots import SlotSession
+from hvd_train.timing import run_request
+from test_eagle3 import VECTORS, target
+from tiny import native_model, stock_greedy, tiny_model
 
 
 @pytest.fixture
 def unseen(monkeypatch):
     """How many tokens each pass had to read before its tree."""
-    counts, run = [], LeanSession._run
+    counts, run = [], SlotSession._run
 
-    def counting(self, first, blocks):
+    def counting(self, blocks):
         counts.append(len(blocks[0].unseen))
-        return run(self, first, blocks)
+        return run(self, blocks)
 
-    monkeypatch.setattr(LeanSession, "_run", counting)
+    monkeypatch.setattr(SlotSession, "_run", counting)
     return counts
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "fixed shapes"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "native", "fixed shapes"])
 def test_turns_that_grow_shrink_and_branch_equal_generate(family):
     model, rng = tiny_model("gpt2" if family == "gpt2" else "llama"), random.Random(0)
+    model = native_model() if family == "native" else model
     decoder, history = Decoder(model), []
     if family == "fixed shapes":
         ours = decoder._engine.model
@@ -36,7 +38,7 @@ def test_turns_that_grow_shrink_and_branch_equal_generate(family):
         assert output == stock_greedy(model, prompt, 10)
         history = prompt + output
         if family == "fixed shapes":  # the kept session must not lock the static buffer
-            assert isinstance(decoder._engine.last_turn._session, FixedSession)
+            assert isinstance(decoder._memory.last_turn._turn.session, FixedSession)
 
 
 def test_a_turn_reads_only_its_new_tokens(unseen):
@@ -47,12 +49,32 @@ def test_a_turn_reads_only_its_new_tokens(unseen):
     assert sum(unseen) == 3
 
 
+@pytest.mark.parametrize("kind", ["head", "small model"])
+def test_a_drafter_resumes_too_and_drafts_as_a_fresh_one(kind, unseen):
+    model, rng = target(), random.Random(0)
+    model.generation_config.eos_token_id = None
+    drafter = VECTORS / "llama" / ("head" if kind == "head" else "target")
+    decoder, history = Decoder(model, drafter=drafter, method="drafter"), list(range(30))
+    decoder.generate(history, 2)
+    for dropped in (0, 1, 12, 0, 3):
+        prompt = history[: len(history) - dropped] + rng.choices(range(200), k=3)
+        unseen.clear()
+        resumed = decoder.generate(prompt, 10)
+        assert max(unseen) <= 4
+        fresh = decoder.fork().generate(prompt, 10)
+        assert resumed.token_ids == fresh.token_ids
+        assert (resumed.stats.drafted, resumed.stats.cycles) == (
+            fresh.stats.drafted,
+            fresh.stats.cycles,
+        )
+        history = prompt + resumed.token_ids
+
+
 def test_a_timed_run_reuses_nothing(unseen):
     decoder, prompt = Decoder(tiny_model()), list(range(100))
-    decoder.generate(prompt, 5)
     unseen.clear()
     for _ in range(2):
-        run_request(decoder._engine, prompt, 5, decoder._policy, remember=False)
+        run_request(decoder._engine, prompt, 5, decoder._policy, decoder._memory)
     assert sum(unseen) == 2 * 99
 
 
@@ -68,7 +90,7 @@ def test_a_short_request_gives_a_long_ones_memory_back():
     decoder = Decoder(tiny_model(), method="greedy")
     decoder.generate([1] * 4095, 2)
     decoder.generate([1, 2], 2)
-    assert decoder._engine.last_turn._session.memory.shape[3] < 100
+    assert decoder._memory.last_turn._turn.session.memory.shape[3] < 100
 
 
 def test_graphs_are_used_again_once_an_interrupted_request_is_gone():
@@ -79,4 +101,4 @@ def test_graphs_are_used_again_once_an_interrupted_request_is_gone():
     decoder.generate([1, 2, 3], 4)
     del interrupted
     decoder.generate([1, 2, 4], 4)
-    assert isinstance(engine.last_turn._session, FixedSession)
+    assert isinstance(decoder._memory.last_turn._turn.session, FixedSession)

@@ -136,9 +136,9 @@ def test_a_wrong_token_fails_the_evaluation(finished, tmp_path, monkeypatch, dty
     hvd_train(finished.config, tmp_path / "out", *options)
     honest = timing.run_request
 
-    def faulty(engine, prompt, most, policy, remember):
-        result = honest(engine, prompt, most, policy, remember)
-        if policy.uses_drafter:
+    def faulty(engine, prompt, most, policy, memory):
+        result = honest(engine, prompt, most, policy, memory)
+        if policy.drafter:
             result.token_ids[-1] = (result.token_ids[-1] + 1) % 250
         return result
 

@@ -1,4 +1,5 @@
 import random
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -27,8 +28,15 @@ def named(features):
     return dict(zip(FEATURE_NAMES, features.tolist(), strict=True))
 
 
+@contextmanager
+def request(cache, prompt):
+    lookup = cache.open(prompt)
+    yield lookup
+    cache.close(lookup)
+
+
 def replayed(cache, prompt, output, prefix=None):
-    with cache.request(prompt, remember=False, prefix=prefix) as lookup:
+    with cache.trial(prompt, prefix=prefix) as lookup:
         return lookup.replay(np.array(output, np.int32), CLASSES)
 
 
@@ -50,7 +58,7 @@ def test_equals_the_naive_cache_through_evictions(seed):
         output = repetitive(rng, rng.randint(15, 30), alphabet, seen + prompt)
         seen += output
         remember = rng.random() < 0.8
-        with cache.request(prompt, remember) as lookup:
+        with request(cache, prompt) if remember else cache.trial(prompt) as lookup:
             while (done := len(lookup.output)) < len(output):
                 match = named(lookup.features(CLASSES))["match_length"]
                 assert (lookup.score, lookup.draft, match) == naive.look_up(prompt, output[:done])
@@ -60,19 +68,36 @@ def test_equals_the_naive_cache_through_evictions(seed):
         assert [stored.tolist() for stored in cache.outputs] == naive.outputs
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_requests_that_overlap_index_what_they_would_in_turn(seed):
+    rng, settings = random.Random(seed), CacheSettings(max_depth=8, max_tokens=[50, 999][seed % 2])
+    outputs, cache = [repetitive(rng, 20, 3) for _ in range(4)], SuffixCache(settings)
+    lookups = [cache.open([9]) for _ in outputs]
+    for position in range(20):
+        for lookup, output in zip(lookups, outputs, strict=True):
+            lookup.extend(output[position : position + 1])
+    for lookup in lookups:
+        cache.close(lookup)
+    in_turn, probe = SuffixCache(settings, cache.outputs), outputs[-1]
+    column = FEATURE_NAMES.index("longest_match")  # drafts may break ties otherwise
+    ours, theirs = (replayed(each, [9], probe)[0][:, column] for each in (cache, in_turn))
+    np.testing.assert_equal(ours, theirs)
+    assert ours.max() == 7
+
+
 def test_a_copy_is_drafted_as_far_as_it_has_matched():
-    with SuffixCache(CacheSettings()).request([*range(40), 0, 1, 2, 3]) as lookup:
+    with SuffixCache(CacheSettings()).trial([*range(40), 0, 1, 2, 3]) as lookup:
         assert lookup.draft == [4, 5, 6, 7]
         assert lookup.score == 4 * 0.5  # the context's own end counts as an occurrence
 
 
 def test_the_global_index_holds_outputs_and_not_prompts():
     cache = SuffixCache(CacheSettings())
-    with cache.request([1, 2, 3]) as lookup:
+    with request(cache, [1, 2, 3]) as lookup:
         lookup.extend([7, 8, 9])
-    with cache.request([1, 2]) as lookup:
+    with request(cache, [1, 2]) as lookup:
         assert lookup.draft == []
-    with cache.request([7, 8]) as lookup:
+    with request(cache, [7, 8]) as lookup:
         assert lookup.draft == [9]
 
 
@@ -80,7 +105,7 @@ def test_memory_stays_bounded():
     rng = random.Random(0)
     cache = SuffixCache(CacheSettings(max_tokens=2000))
     for _ in range(300):
-        with cache.request([1]) as lookup:
+        with request(cache, [1]) as lookup:
             lookup.extend(repetitive(rng, 100, 50))
         assert sum(map(len, cache.outputs)) <= 2000
         assert sum(part.nbytes for part in cache._index.automaton) < 300 * 2000

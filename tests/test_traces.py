@@ -21,7 +21,7 @@ def test_a_ragged_batch_equals_generate_prompt_by_prompt(family, changes, penalt
     model.generation_config.repetition_penalty = penalty
     ends = [stock_greedy(model, PROMPTS[row], at)[-1] for row, at in ((0, 3), (2, 9))]
     model.generation_config.eos_token_id = ends
-    results = generate_batch(Model(model), PROMPTS, 16)
+    results = generate_batch(Model(model), PROMPTS, 16, rows=3)
     assert [r.output_ids for r in results] == [stock_greedy(model, p, 16) for p in PROMPTS]
     assert len({len(result.output_ids) for result in results}) > 1
 
@@ -40,10 +40,10 @@ def test_batches_fit_the_token_budget():
 def test_the_budget_halves_when_memory_runs_out(finished, tmp_path, monkeypatch):
     room = 3
 
-    def short_of_memory(model, prompts, most):
-        if len(prompts) > room:
+    def short_of_memory(model, prompts, most, rows):
+        if rows > room:
             raise torch.OutOfMemoryError
-        return generate_batch(model, prompts, most)
+        return generate_batch(model, prompts, most, rows)
 
     monkeypatch.setattr(generation, "generate_batch", short_of_memory)
     result = hvd_train(finished.config, tmp_path / "a", "--stage", "traces")
@@ -58,16 +58,16 @@ def test_the_budget_halves_when_memory_runs_out(finished, tmp_path, monkeypatch)
 def test_an_interrupted_run_goes_on_from_its_shards(finished, tmp_path, monkeypatch):
     sizes = []
 
-    def interrupted_once(model, prompts, most):
+    def interrupted_once(model, prompts, most, rows):
         sizes.append(len(prompts))
-        if len(sizes) == 3:
+        if len(sizes) == 2:
             raise KeyboardInterrupt
-        return generate_batch(model, prompts, most)
+        return generate_batch(model, prompts, most, rows)
 
     monkeypatch.setattr(generation, "generate_batch", interrupted_once)
     hvd_train(finished.config, tmp_path, succeeds=False)
     hvd_train(finished.config, tmp_path, "--stage", "traces")
-    assert sum(sizes) == 60 + sizes[2]
+    assert sum(sizes) == 60 + sizes[1]
     assert table(tmp_path, "traces").equals(table(finished.output, "traces"))
 
 

@@ -37,6 +37,14 @@ def tiny_model(family="llama", seed=0, attention="sdpa", **changes):
     return model.eval()
 
 
+def native_model(family="llama", **changes):
+    """Like a published checkpoint, it holds bfloat16 numbers in sizes that suit the kernels."""
+    model = tiny_model(family, **{"head_dim": 32, **changes})
+    for weight in model.parameters():
+        weight.data = weight.data.bfloat16().float()
+    return model
+
+
 def tiny_tokenizer(template=CHATML, extra=()):
     """One token per byte."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
@@ -58,9 +66,8 @@ def save_tiny(folder, family="llama", seed=0, **changes):
     return folder
 
 
-def stock_greedy(model, prompt, max_new_tokens):
+def stock_greedy(model, prompt, max_new_tokens, **options):
     ids = torch.tensor([prompt], device=model.device)
-    output = model.generate(
-        ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=max_new_tokens
-    )
+    options = {"do_sample": False, "max_new_tokens": max_new_tokens, **options}
+    output = model.generate(ids, attention_mask=torch.ones_like(ids), **options)
     return output[0, len(prompt) :].tolist()

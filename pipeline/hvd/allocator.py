@@ -1,22 +1,34 @@
 """The method hvd_tree: fills each pass with the tokens that are likeliest to be accepted."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from hvd.budget import fit_budget
 from hvd.cache.automaton import Ints
-from hvd.cache.candidates import CANDIDATE_FEATURES, MOST_CANDIDATES, Memory, record_predictions
+from hvd.cache.candidates import CANDIDATE_FEATURES, MOST_CANDIDATES, Tables, record_predictions
 from hvd.cache.features import Floats, TokenClasses
-from hvd.cache.growth import Workspace, describe_path, grow
+from hvd.cache.growth import GUIDE, Growth, Workspace, describe_path, grow
 from hvd.cache.mlp import Network
 from hvd.cache.suffix_cache import Lookup
-from hvd.drafters.recycling import Successors
-from hvd.targets.interface import Block, Scores, top_tokens
-from hvd.tree import Tree
+from hvd.costs import PassCosts
+from hvd.drafters.interface import Drafter
+from hvd.guidance import Ledger, Trust
+from hvd.logits import top_tokens
+from hvd.request import Request
+from hvd.successors import Successors
+from hvd.targets.interface import Block, Scores
+from hvd.tree import Source, Tree
 
-# How far a new prediction replaces what is known. A rejected row's context was not the true one.
+# How far a new prediction replaces what is known. A rejected node's context was not the true one.
 _ACCEPTED_WEIGHT, _REJECTED_WEIGHT, _LASTING_WEIGHT = 0.5, 0.0, 0.1
+_NO_GUIDE = np.zeros(0, GUIDE)
+_SOURCES: tuple[Source, ...] = ("drafter", "cache")
+
+# Gives a model drafter's trees for some rows, and what each of them cost.
+Consult = Callable[[Sequence[int]], tuple[Mapping[int, Tree], float]]
 
 
 class Sources:
@@ -26,12 +38,12 @@ class Sources:
         self.lookup = lookup
         self.work = Workspace.empty()
         self._recent = Successors.empty(len(lasting.ids))
-        self.memory = Memory(*lasting, *self._recent, np.zeros(1, np.float32), token_classes)
+        self.tables = Tables(*lasting, *self._recent, np.zeros(1, np.float32), token_classes)
 
     def learn(self, tokens: Ints, ids: Ints, probabilities: Floats, weights: Floats) -> None:
         """Take in the target's predictions after `tokens`. The last one gave the newest token."""
         record_predictions(*self._recent, tokens, ids, probabilities, weights)
-        self.memory.confidence[0] = probabilities[-1, 0]
+        self.tables.confidence[0] = probabilities[-1, 0]
 
     def learn_accepted(self, tokens: Ints, ids: Ints, probabilities: Floats) -> None:
         self.learn(tokens, ids, probabilities, np.full(len(tokens), _ACCEPTED_WEIGHT, np.float32))
@@ -41,7 +53,7 @@ class Sources:
         features = np.empty((len(path) * MOST_CANDIDATES, len(CANDIDATE_FEATURES)), np.float32)
         accepted = np.empty(len(features), np.bool_)
         rows, covered = describe_path(
-            *self.lookup.position(), self.memory, path, self.work, features, accepted
+            *self.lookup.position(), self.tables, path, self.work, features, accepted
         )
         return features[:rows].copy(), accepted[:rows].copy(), covered
 
@@ -50,44 +62,99 @@ class Sources:
 class Allocator:
     network: Network
     token_classes: TokenClasses
-    lasting: Successors
-    costs: Callable[[int], Floats]  # of a pass, by the context's length, then by its draft tokens
+    costs: PassCosts
     branches: bool = True
+    helper: Drafter | None = None  # a model drafter, whose tree joins the candidates
+    trust: Trust = field(default_factory=Trust)
+    ledger: Ledger = field(default_factory=Ledger)
 
-    def open(self, lookup: Lookup, remember: bool) -> "Allocation":
-        return Allocation(self, Sources(lookup, self.lasting, self.token_classes), remember)
+    @property
+    def taps(self) -> Sequence[int]:
+        return self.helper.taps if self.helper else ()
+
+    def open(self, rows: int, successors: Successors, learns: bool) -> "Allocation":
+        return Allocation(self, rows, successors, learns)
+
+    def plan(
+        self, sources: Mapping[int, Sources], depths: Mapping[int, int], consult: Consult | None
+    ) -> dict[int, Tree]:
+        """Each tree grows as if all others were its size. Then they share the budget."""
+        contexts = {row: each.lookup.length for row, each in sources.items()}
+        costs = {row: self.costs.at(context, len(sources)) for row, context in contexts.items()}
+        trees = {row: self._grow(sources[row], costs[row], depths[row]) for row in sources}
+        alone = {row: sum(tree.chances) for row, tree in trees.items()} if consult else {}
+        asking = [row for row in alone if depths[row] and self.ledger.affords(alone[row])]
+        if consult and asking:
+            guides, spent = consult(asking)
+            for row, guide in guides.items():
+                cost, per_token = costs[row], costs[row][len(trees[row]) - 1] / alone[row]
+                tree = trees[row] = self._grow(sources[row], cost + spent, depths[row], guide)
+                saved = sum(tree.chances) * per_token - cost[len(tree) - 1] - spent
+                self.ledger.book(alone[row], saved / cost[0])
+        return fit_budget(trees, contexts, self.costs) if len(trees) > 1 else trees
+
+    def _grow(self, sources: Sources, costs: Floats, depth: int, guide: Tree | None = None) -> Tree:
+        guiding = _NO_GUIDE if guide is None else _as_records(guide)
+        growth = Growth(costs, depth, self.branches, guiding, self.trust.weights)
+        size = grow(*sources.lookup.position(), sources.tables, self.network, growth, sources.work)
+        tokens, parents, chances, cached = (
+            sources.work.nodes[name][:size].tolist()
+            for name in ("token", "parent", "chance", "is_cached")
+        )
+        by_node = [_SOURCES[is_cached] for is_cached in cached]
+        return Tree(tokens, parents, "cache" if size > 1 else "none", chances, by_node)
+
+
+def _as_records(guide: Tree) -> np.ndarray:
+    chances = np.maximum(np.nan_to_num(guide.chances), 1e-30)
+    steps = chances / chances[guide.parents]
+    return np.array(list(zip(guide.tokens, guide.parents, steps, strict=True)), GUIDE)
 
 
 class Allocation:
-    """One request. The loop sees a drafter."""
+    """The rows of one session. The loop sees a drafter."""
 
-    def __init__(self, allocator: Allocator, sources: Sources, remember: bool) -> None:
-        self.sources = sources
+    def __init__(self, allocator: Allocator, rows: int, lasting: Successors, learns: bool) -> None:
         self._allocator = allocator
-        self._remember = remember
+        self._lasting = lasting
+        self._learns = learns
+        self._helping = allocator.helper.open(rows, lasting, learns) if allocator.helper else None
+        self._sources: dict[int, Sources] = {}
 
-    def propose(self, tokens: Sequence[int], max_depth: int) -> Tree:
-        allocator, sources = self._allocator, self.sources
-        size = grow(
-            *sources.lookup.position(),
-            sources.memory,
-            allocator.network,
-            allocator.costs(sources.lookup.length),
-            max_depth,
-            allocator.branches,
-            sources.work,
-        )
-        drafted, parents, _, chances = zip(*sources.work.nodes[:size].tolist(), strict=True)
-        return Tree(drafted, parents, "cache" if size > 1 else "none", chances)
+    def start(self, row: int, shared: int) -> None:
+        self._sources.pop(row, None)
+        if self._helping:
+            self._helping.start(row, shared)
 
-    def observe(self, block: Block, scores: Scores, path: Sequence[int]) -> None:
-        rows = [*(row for row in range(len(block.tree)) if row not in path), *path]
-        tokens = np.array(block.tree.tokens, np.int32)[rows]
+    def propose(self, requests: Mapping[int, Request]) -> dict[int, Tree]:
+        allocator, helping = self._allocator, self._helping
+        for row, request in requests.items():
+            if row not in self._sources:
+                assert request.lookup
+                self._sources[row] = Sources(request.lookup, self._lasting, allocator.token_classes)
+
+        def consult(rows: Sequence[int]) -> tuple[Mapping[int, Tree], float]:
+            assert helping
+            started = time.perf_counter()
+            guides = helping.propose({row: requests[row] for row in rows})
+            return guides, (time.perf_counter() - started) / len(rows)
+
+        sources = {row: self._sources[row] for row in requests}
+        depths = {row: request.room for row, request in requests.items()}
+        return allocator.plan(sources, depths, consult if helping else None)
+
+    def observe(self, row: int, block: Block, scores: Scores, path: Sequence[int]) -> None:
+        sources, size = self._sources[row], len(block.tree)
+        nodes = [*(node for node in range(size) if node not in path), *path]
+        tokens = np.array(block.tree.tokens, np.int32)[nodes]
         ids, probabilities = top_tokens(scores.logits)
-        ids, probabilities = ids[rows], probabilities[rows]
-        weights = np.full(len(rows), _REJECTED_WEIGHT, np.float32)
+        ids, probabilities = ids[nodes], probabilities[nodes]
+        weights = np.full(size, _REJECTED_WEIGHT, np.float32)
         weights[-len(path) :] = _ACCEPTED_WEIGHT
-        self.sources.learn(tokens, ids, probabilities, weights)
-        if self._remember:
+        sources.learn(tokens, ids, probabilities, weights)
+        if self._learns:
             weights[-len(path) :] = _LASTING_WEIGHT
-            record_predictions(*self._allocator.lasting, tokens, ids, probabilities, weights)
+            record_predictions(*self._lasting, tokens, ids, probabilities, weights)
+        if self._helping:
+            self._helping.observe(row, block, scores, path)
+            self._allocator.trust.learn(sources.work.nodes[:size], list(path))

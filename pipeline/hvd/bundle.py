@@ -4,19 +4,19 @@ import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
-from pydantic import ValidationError
+from pydantic import Field, ValidationError, model_validator
 
 from hvd.cache.automaton import Ints
-from hvd.drafters.recycling import Successors
 from hvd.errors import HVDError, first_line
-from hvd.settings import CacheSettings, DraftSettings, Settings, first_problem
+from hvd.settings import CacheSettings, DraftSettings, Settings, VerifierSettings, first_problem
+from hvd.successors import Successors
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 TORCHSCRIPT = "predictor.pt"
 WEIGHTS = "predictor.safetensors"
@@ -33,6 +33,27 @@ class TargetRecord(Settings):
     vocab_size: int
 
 
+class VerifierProfile(VerifierSettings):
+    """The chance that the target accepts a drafted token, by its bins of S and of A."""
+
+    s_edges: list[float]
+    a_edges: list[float]
+    table: list[list[Annotated[float, Field(ge=0, le=1)]]]
+    entropy_bits: float  # of acceptance, on validation
+    information_gain_bits: float
+
+    @model_validator(mode="after")
+    def _check_shape(self) -> Self:
+        if [len(row) - 1 for row in self.table] != [len(self.a_edges)] * (len(self.s_edges) + 1):
+            raise ValueError("the table does not fit its bins")
+        return self
+
+    def chances(self, s: np.ndarray, a: np.ndarray) -> np.ndarray:
+        bins = np.searchsorted(self.s_edges, s), np.searchsorted(self.a_edges, a)
+        chances: np.ndarray = np.array(self.table)[bins]
+        return chances
+
+
 class Manifest(Settings):
     format_version: int
     target: TargetRecord
@@ -45,6 +66,7 @@ class Manifest(Settings):
     frequency_threshold: float
     cache: CacheSettings
     drafter: DraftSettings
+    sv: VerifierProfile | None = None  # from format 3 on
     contains_user_text: bool
     training: dict[str, dict[str, Any]]  # the config keys that `hvd-train --evaluate` repeats
     validation: dict[str, Any]  # how the thresholds were chosen; for people to read

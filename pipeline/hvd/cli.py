@@ -1,6 +1,7 @@
 """The `hvd` command."""
 
 import sys
+from collections.abc import Generator
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +11,9 @@ from hvd.commands import command
 from hvd.decoder import Decoder
 from hvd.errors import HVDError
 from hvd.policies import METHODS
+from hvd.results import Piece, Result
+
+_COLOURS = {"cache": typer.colors.GREEN, "drafter": typer.colors.BLUE, "none": None}
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -30,8 +34,16 @@ def generate(
     device: str = "auto",
     dtype: Annotated[str | None, typer.Option(help="float32, float16 or bfloat16.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Skip the chat template.")] = False,
+    temperature: Annotated[float | None, typer.Option(help="Without it, greedy.")] = None,
+    top_p: float | None = None,
+    top_k: int | None = None,
+    seed: int | None = None,
+    stop: Annotated[list[str] | None, typer.Option(help="May be given several times.")] = None,
+    colour: Annotated[
+        bool, typer.Option("--colour", "--color", help="Green: the cache. Blue: the drafter.")
+    ] = False,
 ) -> None:
-    """Print the model's answer, and on standard error how fast it came."""
+    """Print the model's answer as it comes, and on standard error how fast it came."""
     with command():
         text = sys.stdin.buffer.read().decode(errors="surrogateescape") if prompt == "-" else prompt
         if not text.strip():
@@ -39,12 +51,30 @@ def generate(
         decoder = Decoder.from_pretrained(
             bundle, model=model, device=device, dtype=dtype, drafter=drafter, method=method
         )
-        result = decoder.generate(
-            text if raw else [{"role": "user", "content": text}], max_new_tokens
+        pieces = decoder.stream(
+            text if raw else [{"role": "user", "content": text}],
+            max_new_tokens,
+            temperature=temperature,
+            top_p=top_p,
+            top_k=top_k,
+            seed=seed,
+            stop=stop,
         )
-        print(result.text)
+        result = _show(pieces, colour)
         tokens, stats = len(result.token_ids), result.stats
         print(
             f"{tokens} tokens in {stats.cycles} passes, {tokens / stats.seconds:.1f} tokens/s",
             file=sys.stderr,
         )
+
+
+def _show(pieces: Generator[Piece, None, Result], colour: bool) -> Result:
+    try:
+        while True:
+            piece = next(pieces)
+            tint = _COLOURS[piece.source] if colour else None
+            print(typer.style(piece, tint) if tint else piece, end="", flush=True)
+    except StopIteration as end:
+        print()
+        result: Result = end.value
+        return result

@@ -2,13 +2,12 @@
 
 import hashlib
 import json
-import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -16,18 +15,21 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, ValidationError
 
 from hvd.cache.features import Floats
 from hvd.cache.growth import LARGEST_TREE
+from hvd.files import atomic_file
+from hvd.logits import top_tokens
 from hvd.machine import cache_folder, describe_machine
 from hvd.models import Model
 from hvd.settings import Settings
-from hvd.targets.interface import Block, Drafts, Session, top_tokens
+from hvd.targets.interface import Block, Drafts, Session
 from hvd.tree import Tree
 
 # Numbers of draft tokens. Costs have steps, at a kernel's tile or a graph's width.
-_SIZES = (0, 1, 3, 5, 7, 8, 11, 15, 16, 23, 39, LARGEST_TREE - 1)
+_SIZES = (0, 2, 3, 4, 5, 7, 8, 11, 15, 16, 23, 39, LARGEST_TREE - 1)
+_PROBE = 15
 _SHORT_CONTEXT = 16
 _LONG_CONTEXT_ON_CPU = 512
-_LONG_CONTEXT = 1024 - LARGEST_TREE  # every size then runs in one span of the CUDA graphs
-_LEAST_ROUNDS, _MOST_ROUNDS, _ENOUGH_SECONDS = 2, 7, 3.0
+_LONG_CONTEXT = 1024 - 2 * LARGEST_TREE  # every size then runs in one span of the CUDA graphs
+_LEAST_ROUNDS, _MOST_ROUNDS, _ENOUGH_SECONDS = 2, 7, 5.0
 
 
 class PassCosts(Settings):
@@ -37,16 +39,30 @@ class PassCosts(Settings):
     by_size: list[PositiveFloat] = Field(min_length=1, max_length=LARGEST_TREE)  # from 0 drafted
     per_context_token: NonNegativeFloat = 0
     per_pair: NonNegativeFloat = 0  # of a context token and a draft token
+    per_prompt_token: NonNegativeFloat = 0  # no wide pass costs less for each of its tokens
 
-    def at(self, context: int) -> Floats:
-        """By the number of draft tokens."""
-        base, slope = self._curves
-        return base + np.float32(context) * slope
+    def of_tokens(self, counts: np.ndarray) -> np.ndarray:
+        """Passes over so many tokens in all, without context."""
+        sizes = np.array(self.by_size)
+        last, middle = len(sizes) - 1, (len(sizes) - 1) // 2
+        slope = (sizes[last] - sizes[middle]) / max(1, last - middle)
+        wide = np.maximum(sizes[last] + slope * (counts - 1 - last), self.per_prompt_token * counts)
+        return np.asarray(np.where(counts <= len(sizes), sizes[np.minimum(counts - 1, last)], wide))
+
+    def at(self, context: int, rows: int = 1) -> Floats:
+        """A request's share of a pass over `rows` like it, by its number of draft tokens."""
+        if rows not in self._curves:
+            sizes = np.arange(len(self.by_size))
+            base = self.of_tokens(rows * (sizes + 1)) / rows
+            slope = self.per_context_token + self.per_pair * sizes
+            self._curves[rows] = np.array([base, slope], np.float32)
+        base, slope = self._curves[rows]
+        costs: Floats = base + np.float32(context) * slope
+        return costs
 
     @cached_property
-    def _curves(self) -> tuple[Floats, Floats]:
-        slope = self.per_context_token + self.per_pair * np.arange(len(self.by_size))
-        return np.array(self.by_size, np.float32), slope.astype(np.float32)
+    def _curves(self) -> dict[int, Any]:
+        return {}
 
 
 def pass_costs(model: Model) -> PassCosts:
@@ -54,18 +70,19 @@ def pass_costs(model: Model) -> PassCosts:
     with suppress(OSError, ValidationError):
         return PassCosts.model_validate_json(path.read_bytes())
     costs = measure_costs(model)
-    with suppress(OSError):  # a read-only home only means measuring again
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            partial = Path(scratch) / path.name
-            partial.write_text(costs.model_dump_json())
-            partial.replace(path)
+    # A read-only home only means measuring again.
+    with suppress(OSError), atomic_file(path, shared=True) as partial:
+        partial.write_text(costs.model_dump_json())
     return costs
 
 
 def _kept_path(model: Model) -> Path:
     target = model.target
-    forward_pass = sorted((Path(__file__).parent / "targets").glob("*.py"))
+    forward_pass = [
+        file
+        for part in ("targets", "native")
+        for file in sorted((Path(__file__).parent / part).glob("*.py"))
+    ]
     conditions = [
         describe_machine(target.device),
         torch.backends.cpu.get_cpu_capability(),
@@ -80,41 +97,66 @@ def _kept_path(model: Model) -> Path:
 @torch.inference_mode()
 def measure_costs(model: Model) -> PassCosts:
     """In seconds."""
-    room = model.room_after(_SHORT_CONTEXT)
-    sizes = [size for size in _SIZES if size < room]
-    if model.target.drafts == Drafts.NONE or len(sizes) < 2:
+    target, on_cpu = model.target, model.target.device.type == "cpu"
+    sizes = [size for size in _SIZES if size < model.room_after(_SHORT_CONTEXT)]
+    if target.drafts == Drafts.NONE or len(sizes) < 2:
         return PassCosts(by_size=[1])
-    long_context = _LONG_CONTEXT_ON_CPU if model.target.device.type == "cpu" else _LONG_CONTEXT
-    session = model.target.open(1, long_context + LARGEST_TREE)
-    short = _time_passes(session, _SHORT_CONTEXT, sizes)
+    long_context = _LONG_CONTEXT_ON_CPU if on_cpu else _LONG_CONTEXT
+    near = target.open(1, long_context + LARGEST_TREE)
+    _read_up_to(near, _SHORT_CONTEXT)
+    short_passes = [(near, size) for size in sizes]
+    if model.room_after(long_context) < 2 * LARGEST_TREE:
+        return PassCosts(by_size=_by_size(sizes, _time_passes(short_passes, model.rewinds)))
+
+    # A shared CPU drifts, so both contexts take turns. A GPU's graphs serve one session only.
+    far = target.open(1, long_context + LARGEST_TREE) if on_cpu else near
+    times = [] if on_cpu else _time_passes(short_passes, model.rewinds)
+    per_prompt_token = _read_up_to(far, long_context)
+    passes = [*(short_passes if on_cpu else ()), (far, 0), (far, _PROBE)]
+    *times, alone, drafted = times + _time_passes(passes, model.rewinds)
+    by_size = _by_size(sizes, times)
+    alone, drafted = (
+        max(0, seconds - by_size[size]) / (long_context - _SHORT_CONTEXT)
+        for seconds, size in ((alone, 0), (drafted, _PROBE))
+    )
+    return PassCosts(
+        by_size=by_size,
+        per_context_token=alone,
+        per_pair=max(0, drafted - alone) / _PROBE,
+        per_prompt_token=min(per_prompt_token, by_size[-1] / len(by_size)),
+    )
+
+
+def _by_size(sizes: Sequence[int], times: Sequence[float]) -> list[float]:
     # No pass is cheaper than a smaller one, so a higher time was a slow moment.
-    short = np.minimum.accumulate(short[::-1])[::-1]
-    by_size = np.interp(range(sizes[-1] + 1), sizes, short).tolist()
-    if model.room_after(long_context) < LARGEST_TREE:
-        return PassCosts(by_size=by_size)
-    probe = sizes[len(sizes) // 2]
-    longer = _time_passes(session, long_context, [0, probe]) - (by_size[0], by_size[probe])
-    alone, drafted = np.maximum(longer, 0) / (long_context - _SHORT_CONTEXT)
-    per_pair = max(0, drafted - alone) / probe
-    return PassCosts(by_size=by_size, per_context_token=alone, per_pair=per_pair)
+    rising = np.minimum.accumulate(times[::-1])[::-1]
+    return list(np.interp(range(sizes[-1] + 1), sizes, rising))
 
 
-def _time_passes(session: Session, context: int, sizes: Sequence[int]) -> np.ndarray:
-    """Each size's best time. They take turns, so that a slow moment hits them all alike."""
-    session.verify([Block([0] * (context - session.lengths[0] - 1), Tree.chain(0))])
-    session.keep([[0]])
+def _read_up_to(session: Session, context: int) -> float:
+    """Returns the seconds for each token."""
+    tokens = context - session.lengths[0]
+    return _time_block(session, Block.of([0] * tokens)) / tokens
+
+
+def _time_passes(passes: Sequence[tuple[Session, int]], rewinds: bool) -> list[float]:
+    """Each one's best time. They take turns, so that a slow moment hits them all alike."""
     rounds: list[list[float]] = []
     while len(rounds) < _LEAST_ROUNDS or (
         len(rounds) < _MOST_ROUNDS and np.sum(rounds) < _ENOUGH_SECONDS
     ):
-        rounds.append([_time_pass(session, size) for size in sizes])
-    best: np.ndarray = np.min(rounds, 0)
-    return best
+        rounds.append([_time_pass(session, size, rewinds) for session, size in passes])
+    return list(np.min(rounds, 0))
 
 
-def _time_pass(session: Session, size: int) -> float:
-    session.rewind(1)
+def _time_pass(session: Session, size: int, rewinds: bool) -> float:
+    if rewinds:  # a recurrent state cannot, so there the context grows a little
+        session.rewind(0, 1)
+    return _time_block(session, Block([], Tree.chain(0, [0] * size)))
+
+
+def _time_block(session: Session, block: Block) -> float:
     started = time.perf_counter()
-    top_tokens(session.verify([Block([], Tree.chain(0, [0] * size))]).logits)
-    session.keep([[0]])
+    top_tokens(session.verify({0: block})[0].logits)
+    session.keep(0, [0])
     return time.perf_counter() - started

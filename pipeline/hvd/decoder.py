@@ -1,35 +1,30 @@
 """The decoder that applications call."""
 
-import operator
-import threading
-import time
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from functools import cache
-from numbers import Integral
+import copy
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
-from hvd.allocator import Allocator
-from hvd.cache.suffix_cache import SuffixCache
-from hvd.chat import Chat, Message
-from hvd.costs import pass_costs
-from hvd.drafters.select import make_drafter
-from hvd.engine import Engine
+from hvd import drop_in, saved_cache
+from hvd.chat import Chat
+from hvd.engine import Engine, Passes
 from hvd.errors import HVDError
+from hvd.gate import Gate
 from hvd.loading import load_model, load_tokenizer
+from hvd.memory import Memory
 from hvd.models import Model
-from hvd.policies import Policy, make_policy
+from hvd.options import Keywords, Options
+from hvd.orders import Order, Prompt, make_order
+from hvd.policies import make_policy
 from hvd.predictor import Predictor
-from hvd.results import Result, Stats
-from hvd.settings import CacheSettings, DraftSettings
-from hvd.targets.interface import Drafts
-
-Prompt = str | Sequence[Message] | Sequence[int]
+from hvd.request import Request
+from hvd.results import Piece, Result
+from hvd.settings import DraftSettings
 
 
 class Decoder:
-    """Generates what `model.generate(do_sample=False)` does, in fewer passes of the model.
+    """Generates what `model.generate` does, in fewer passes of the model.
 
     Args:
         model: A transformers causal language model. It is not changed.
@@ -37,9 +32,10 @@ class Decoder:
         predictor: From `Predictor.load`. It brings its bundle's warm cache and drafter along.
         drafter: The folder or hub id of an EAGLE3 head or a smaller model. By default, the
             bundle's, or else Token Recycling.
-        method: greedy, drafter, suffix, frequency_hybrid, hvd or hvd_tree. By default, the one
-            that won the bundle's validation; hvd if you give a drafter or a threshold.
+        method: greedy, drafter, suffix, frequency_hybrid, hvd, hvd_tree or sv. By default, the
+            one that won the bundle's validation; hvd if you give a drafter or a threshold.
         threshold: Replaces the tuned threshold of frequency_hybrid or hvd.
+        remember: If false, no request leaves anything in the caches, or sees another's.
     """
 
     def __init__(
@@ -51,6 +47,7 @@ class Decoder:
         drafter: str | Path | None = None,
         method: str | None = None,
         threshold: float | None = None,
+        remember: bool = True,
     ) -> None:
         if predictor is not None and not isinstance(predictor, Predictor):
             raise HVDError("predictor is not a Predictor; pass predictor=Predictor.load(DIR).")
@@ -63,10 +60,12 @@ class Decoder:
         self._chat = None
         if tokenizer is not None:
             self._chat = Chat(tokenizer, manifest.template_options if manifest else None)
-        self._engine = build_engine(Model(model), tokenizer, predictor, drafter)
-        if self._policy.merges_sources:
-            self._engine.allocator()  # so that no request waits for it
-        self._lock = threading.Lock()
+        settings = None if drafter is None else DraftSettings(model=str(drafter))
+        self._engine = Engine(Model(model), tokenizer, predictor, settings)
+        self._engine.drafter(self._policy.drafter)  # so that no request waits for it
+        self._memory = self._engine.new_memory(remember)
+        self._gate = Gate()
+        drop_in.pass_streamer_and_tokenizer(to=Decoder)
 
     @classmethod
     def from_pretrained(
@@ -79,6 +78,7 @@ class Decoder:
         drafter: str | Path | None = None,
         method: str | None = None,
         threshold: float | None = None,
+        remember: bool = True,
     ) -> Self:
         """Load a bundle and the target that it names, or `model` if the target has moved."""
         predictor = Predictor.load(bundle)
@@ -93,70 +93,99 @@ class Decoder:
             drafter=drafter,
             method=method,
             threshold=threshold,
+            remember=remember,
         )
 
-    def generate(self, prompt: Prompt, max_new_tokens: int = 256) -> Result:
-        """Text is continued as it stands; chat messages go through the chat template."""
-        ids = self._encode(prompt)
-        with self._lock:
-            result = run_request(self._engine, ids, max_new_tokens, self._policy)
-        if self._chat is None:
-            return result
-        text = self._chat.tokenizer.decode(result.token_ids, skip_special_tokens=True)
-        return replace(result, text=text)
+    def generate(
+        self, prompt: Prompt, max_new_tokens: int = 256, **options: Unpack[Keywords]
+    ) -> Result:
+        """Text is continued as it stands; chat messages go through the chat template.
 
-    def _encode(self, prompt: Any) -> list[int]:
-        if hasattr(prompt, "tolist"):
-            prompt = (prompt[0] if prompt.ndim == 2 and len(prompt) == 1 else prompt).tolist()
-        if isinstance(prompt, str):
-            return self._need_chat().encode_text(prompt) if prompt else []
-        if isinstance(prompt, Sequence) and all(isinstance(token, Integral) for token in prompt):
-            return [operator.index(token) for token in prompt]
-        if isinstance(prompt, Sequence) and all(isinstance(turn, Mapping) for turn in prompt):
-            return self._need_chat().encode_messages(prompt)
-        raise HVDError("Give one prompt: text, a list of chat messages, or a list of token ids.")
+        It is greedy without a `temperature`, and `top_p`, `top_k` and `seed` then do nothing.
+        The text ends before the first of the `stop` strings. `tools` go into the chat template.
+        """
+        order = self._order(prompt, max_new_tokens, Options.of(options))
+        self._gate.run(self._decode([order.request]))
+        return order.result()
 
-    def _need_chat(self) -> Chat:
-        if self._chat is None:
-            raise HVDError("This decoder has no tokenizer; pass it one, or give token ids.")
-        return self._chat
+    def stream(
+        self, prompt: Prompt, max_new_tokens: int = 256, **options: Unpack[Keywords]
+    ) -> Generator[Piece, None, Result]:
+        """Yields the text of `generate` as it comes. It may be abandoned at any point."""
+        order = self._order(prompt, max_new_tokens, Options.of(options), streams=True)
+        return order.pieces(self._gate.step_through(self._decode([order.request])))
 
+    def generate_batch(
+        self,
+        prompts: Iterable[Prompt],
+        max_new_tokens: int = 256,
+        *,
+        batch_size: int = 32,
+        **options: Unpack[Keywords],
+    ) -> list[Result]:
+        """`batch_size` prompts share each pass. Prompt n samples with `seed` + n."""
+        if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
+            raise HVDError("Give generate_batch a list of prompts, or give one to generate.")
+        if not isinstance(batch_size, int) or batch_size < 1:
+            raise HVDError(f"batch_size is {batch_size!r}; give a whole number from 1 up.")
+        checked, orders = Options.of(options), []
+        for number, prompt in enumerate(prompts):
+            try:
+                orders.append(self._order(prompt, max_new_tokens, checked, number=number))
+            except HVDError as error:
+                raise HVDError(f"prompts[{number}]: {error}") from error
+        if orders:
+            self._gate.run(self._decode([order.request for order in orders], batch_size))
+        return [order.result() for order in orders]
 
-def build_engine(
-    model: Model, tokenizer: Any, predictor: Predictor | None, drafter: str | Path | None = None
-) -> Engine:
-    settings, drafting, warm = CacheSettings(), DraftSettings(), None
-    if predictor:
-        predictor.check_tokens(model.vocabulary, tokenizer)
-        bundle = predictor.bundle
-        settings, drafting = bundle.manifest.cache, bundle.drafter()
-        warm = bundle.warm_cache(model.vocabulary)
-    if drafter is not None:
-        drafting = DraftSettings(model=str(drafter))
+    def __call__(
+        self,
+        model: Any,
+        input_ids: Any,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        **inputs: Any,
+    ) -> Any:
+        """For `model.generate(**inputs, custom_generate=decoder)`."""
+        ours = self._engine.model
+        if not ours.stands_for(model):
+            raise HVDError(
+                "This decoder was made for another model, or for other weights; "
+                "make one with Decoder(model, tokenizer, predictor=...)."
+            )
+        call = drop_in.Call(
+            ours, input_ids, logits_processor, stopping_criteria, generation_config, inputs
+        )
+        with self._gate.held(), closing(self._decode(call.requests, len(input_ids))) as passes:
+            for _ in passes:
+                call.stream()
+        return call.finish()
 
-    @cache
-    def allocator() -> Allocator:
-        assert predictor and warm
-        branches = model.target.drafts == Drafts.TREES
-        return predictor.allocator(warm.successors, pass_costs(model), branches)
+    def fork(self) -> Self:
+        """A decoder for another tenant: it shares the models, and has the bundle's cache only."""
+        other = copy.copy(self)
+        other._memory = self._engine.new_memory(self._memory.learns)
+        return other
 
-    return Engine(
-        model,
-        SuffixCache(settings, warm.outputs if warm else ()),
-        make_drafter(drafting, model, tokenizer, warm.successors if warm else None),
-        allocator,
-    )
+    def clear_cache(self) -> None:
+        """Forget every request. The bundle's cache stays."""
+        self._memory = self._engine.new_memory(self._memory.learns)
 
+    def save_cache(self, path: str | Path) -> None:
+        """The file holds the text of earlier outputs."""
+        with self._gate.held():
+            contents, vocabulary = self._memory.contents(), self._engine.model.vocabulary
+            saved_cache.save_cache(Path(path), contents, vocabulary, self._engine.tokenizer)
 
-def run_request(
-    engine: Engine,
-    prompt: Sequence[int],
-    max_new_tokens: int,
-    policy: Policy,
-    remember: bool = True,
-) -> Result:
-    started = time.perf_counter()
-    cycles = list(engine.decode(prompt, max_new_tokens, policy, remember))
-    stats = Stats.of(cycles, time.perf_counter() - started)
-    token_ids = [token for cycle in cycles for token in cycle.tokens]
-    return Result(token_ids, None, cycles[-1].finish_reason or "length", stats)
+    def load_cache(self, path: str | Path) -> None:
+        """Replace the cache with one from `save_cache`."""
+        engine = self._engine
+        contents = saved_cache.load_cache(Path(path), engine.model.vocabulary, engine.tokenizer)
+        self._memory = Memory.of(engine.cache_settings, contents, self._memory.learns)
+
+    def _order(self, prompt: Prompt, most: int, options: Options, **how: Any) -> Order:
+        return make_order(self._engine.model, self._chat, prompt, most, options, **how)
+
+    def _decode(self, requests: Sequence[Request], rows: int = 1) -> Passes:
+        return self._engine.decode(requests, self._policy, self._memory, rows)

@@ -2,42 +2,46 @@
 
 from collections.abc import Sequence
 from itertools import takewhile
+from typing import NamedTuple
 
-import torch
-
+from hvd.drafters.interface import Drafting
 from hvd.targets.fixed import SHORTEST_SPAN, FixedSession, FixedTarget
 from hvd.targets.interface import Session, Target
 from hvd.targets.lean import LeanSession
+from hvd.targets.native import NativeSession
 
 _MOST_SPARE_ROOM = 8  # times what a request needs; a larger buffer is given back
 
 
+class Turn(NamedTuple):
+    session: Session
+    drafting: Drafting | None
+    drafter: str | None
+
+
 class LastTurn:
-    """Lean sessions only: a model's own pass may change with adapters or the prompt's length."""
-
     def __init__(self) -> None:
-        self._session: LeanSession | None = None
+        self._turn: Turn | None = None
         self._tokens: Sequence[int] = ()
+        self._longest = 0  # of the turns that the session has served
 
-    def keep(self, target: Target, session: Session, tokens: Sequence[int]) -> None:
+    def keep(self, target: Target, turn: Turn, tokens: Sequence[int]) -> None:
         # An eager stand-in for the static buffer would keep later requests off the graphs.
-        fastest = FixedSession if isinstance(target, FixedTarget) else LeanSession
-        if isinstance(session, fastest):
-            self._session, self._tokens = session, tokens[: session.lengths[0]]
+        fastest = FixedSession if isinstance(target, FixedTarget) else LeanSession | NativeSession
+        if isinstance(turn.session, fastest):
+            self._turn, self._tokens = turn, tokens
+            self._longest = max(self._longest, len(tokens))
 
-    def resume(self, prompt: Sequence[int], expected_length: int) -> Session | None:
-        """The session, cut back to what `prompt` shares with it. It is handed out once."""
-        session, self._session = self._session, None
-        pairs = zip(self._tokens, prompt[:-1], strict=False)
-        shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
-        if not session or not shared:
-            return None
-        memory = session.memory
-        if memory.shape[3] > _MOST_SPARE_ROOM * max(expected_length, SHORTEST_SPAN):
-            return None
-        # An overflow spoils every row of its pass, and must not reach this request.
-        if not all(bound.isfinite() for bound in torch.aminmax(memory[:, :, :, :shared])):
-            return None
-        memory[:, :, :, shared:].zero_()
-        session.rewind(len(self._tokens) - shared)
-        return session
+    def resume(
+        self, prompt: Sequence[int], expected_length: int, drafter: str | None
+    ) -> tuple[Turn | None, int]:
+        """The turn, which is handed out once, and how many of its tokens can stay."""
+        turn, self._turn = self._turn, None
+        pairs = zip(self._tokens, prompt, strict=False)
+        # One less, since a head's row holds the following token too.
+        shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs)) - 1
+        is_roomy = self._longest > _MOST_SPARE_ROOM * max(expected_length, SHORTEST_SPAN // 2)
+        if turn and shared > 0 and turn.drafter == drafter and not is_roomy:
+            return turn, shared
+        self._longest = 0
+        return None, 0

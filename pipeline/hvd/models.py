@@ -7,8 +7,10 @@ from typing import Any
 import torch
 
 from hvd.errors import HVDError
-from hvd.rules import Rules
+from hvd.rules import Rules, configured_rules
+from hvd.targets.lean_model import is_supported
 from hvd.targets.select import make_target
+from hvd.targets.stock import StockTarget
 
 
 class Model:
@@ -26,7 +28,18 @@ class Model:
         self.dtype: torch.dtype = loaded.dtype
         self.embedding: torch.Tensor = loaded.get_input_embeddings().weight.detach()
         self.vocabulary = len(self.embedding)
+        self.logit_count: int = max(self.vocabulary, getattr(self.config, "vocab_size", 0))
         self.target = make_target(loaded)
+        # Whether it can forget committed tokens, which a recurrent state cannot.
+        self.rewinds = not isinstance(self.target, StockTarget) or self.target.own_pass.only_attends
+        self._sample = _weight_sample(loaded)
+
+    def stands_for(self, stock: Any) -> bool:
+        """The lean pass may hold a copy of the weights, which later changes do not reach."""
+        sample = _weight_sample(stock)
+        if self._sample is not None:
+            return sample is not None and torch.equal(sample, self._sample)
+        return bool(stock.get_input_embeddings().weight.data_ptr() == self.embedding.data_ptr())
 
     def room_after(self, length: int) -> int:
         """How many tokens can follow. Like `generate`, only a table of positions sets an end."""
@@ -35,7 +48,12 @@ class Model:
         return context_limit(self.config) + 1 - length
 
     def rules_for(self, prompt: Sequence[int], max_new_tokens: int) -> Rules:
-        """Checks the request."""
+        """Greedy, under the model's generation config."""
+        longest = self.longest(prompt, max_new_tokens)
+        return configured_rules(self.generation_config, len(prompt), longest, self.target.device)
+
+    def longest(self, prompt: Sequence[int], max_new_tokens: int) -> int:
+        """Checks the request, and returns the length at which it ends."""
         if not isinstance(max_new_tokens, int) or max_new_tokens < 1:
             raise HVDError(f"max_new_tokens is {max_new_tokens!r}; give a whole number from 1 up.")
         if not prompt:
@@ -57,7 +75,13 @@ class Model:
                 f"This model changes its position encoding after {switch} tokens, which HVD cannot "
                 f"follow within a request; lower max_new_tokens to {switch + 1 - len(prompt)}."
             )
-        return Rules(self.generation_config, len(prompt), most, self.target.device)
+        return len(prompt) + most
+
+
+def _weight_sample(stock: Any) -> torch.Tensor | None:
+    if not is_supported(stock):
+        return None
+    return torch.cat([weight.detach().flatten()[:4] for weight in stock.parameters()]).float().cpu()
 
 
 def _rotation_switch(config: Any) -> int:

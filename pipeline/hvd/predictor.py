@@ -13,7 +13,7 @@ from hvd.cache.features import FEATURE_NAMES, Floats
 from hvd.cache.mlp import Network, predict_payoff, run_network
 from hvd.cache.suffix_cache import Lookup
 from hvd.costs import PassCosts
-from hvd.drafters.recycling import Successors
+from hvd.drafters.interface import Drafter
 from hvd.errors import HVDError, first_line
 from hvd.loading import tokenizer_fingerprint
 
@@ -56,11 +56,14 @@ class Predictor:
     @property
     def methods(self) -> tuple[str, ...]:
         """The learned methods that it serves."""
-        return ("hvd", "hvd_tree") if self._acceptance else ("hvd",)
+        parts = {"hvd": self._network, "hvd_tree": self._acceptance, "sv": self.bundle.manifest.sv}
+        return tuple(method for method, part in parts.items() if part is not None)
 
-    def allocator(self, lasting: Successors, costs: PassCosts, branches: bool = True) -> Allocator:
+    def allocator(
+        self, costs: PassCosts, branches: bool = True, helper: Drafter | None = None
+    ) -> Allocator:
         assert self._acceptance is not None
-        return Allocator(self._acceptance, self.token_classes, lasting, costs.at, branches)
+        return Allocator(self._acceptance, self.token_classes, costs, branches, helper)
 
     def payoff(self, lookup: Lookup) -> float:
         return predict_payoff(self._network, lookup.state, self.token_classes)

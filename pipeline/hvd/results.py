@@ -1,11 +1,11 @@
 """What a request returns."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from hvd.engine import Cycle
+from hvd.request import Request
 from hvd.rules import FinishReason
+from hvd.tree import Source
 
 
 @dataclass(frozen=True)
@@ -16,16 +16,6 @@ class Stats:
     accepted: int  # without the one token that the target adds in every cycle
     seconds: float
 
-    @classmethod
-    def of(cls, cycles: Sequence[Cycle], seconds: float) -> Self:
-        return cls(
-            cycles=len(cycles),
-            cache_cycles=sum(cycle.source == "cache" for cycle in cycles),
-            drafted=sum(cycle.drafted for cycle in cycles),
-            accepted=sum(len(cycle.tokens) - 1 for cycle in cycles),
-            seconds=seconds,
-        )
-
 
 @dataclass(frozen=True)
 class Result:
@@ -33,3 +23,25 @@ class Result:
     text: str | None  # None without a tokenizer
     finish_reason: FinishReason
     stats: Stats
+
+
+class Piece(str):
+    """Streamed text that knows which source drafted it."""
+
+    source: Source = "none"
+
+    def by(self, source: Source) -> Self:
+        self.source = source
+        return self
+
+
+def result_of(request: Request, text: str | None = None) -> Result:
+    cycles = request.cycles
+    stats = Stats(
+        cycles=len(cycles),
+        cache_cycles=sum(cycle.source == "cache" for cycle in cycles),
+        drafted=sum(cycle.drafted for cycle in cycles),
+        accepted=sum(len(cycle.tokens) - 1 for cycle in cycles),
+        seconds=sum(cycle.seconds for cycle in cycles),
+    )
+    return Result(request.output, text, cycles[-1].finish_reason or "length", stats)

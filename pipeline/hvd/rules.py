@@ -1,16 +1,21 @@
-"""Which token the target chooses, and when it stops: the model's generation config, as greedy."""
+"""Which token the target chooses, and when it stops."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
+from torch import Tensor
 from transformers.generation import logits_process as stock
 
 from hvd.errors import HVDError
+from hvd.options import Options
+from hvd.sampling import Sampler
 
 FinishReason = Literal["stop", "length"]
+Processor = Callable[[Any, Any], Any]  # as transformers': ids and scores, for a batch of one
 
-# Settings that change greedy output and are not honoured, with the values that turn them off.
+# Settings that change the output and are not honoured, with the values that turn them off.
 _REFUSED = {
     "num_beams": 1,
     "guidance_scale": 1,
@@ -21,46 +26,69 @@ _REFUSED = {
     "forced_eos_token_id": None,
     "exponential_decay_length_penalty": None,
     "watermarking_config": None,
-    "stop_strings": None,
 }
+_LEAST_TEMPERATURE = 1e-5  # below it, logits could overflow, and sampling is all but greedy
 
 
+@dataclass(frozen=True)
 class Rules:
-    """For one request."""
+    """For one request. Processors and stops see each committed position once, in order."""
 
-    def __init__(self, config: Any, prompt_length: int, max_new_tokens: int, device: Any) -> None:
-        for name, off in _REFUSED.items():
-            if getattr(config, name, None) not in (None, off):
-                raise HVDError(
-                    f"The model's generation config sets {name}, which HVD cannot honour; "
-                    f"set generation_config.{name} = None."
-                )
-        self.max_length = prompt_length + max_new_tokens
-        ends = config.eos_token_id
-        self._ends = [] if ends is None else torch.as_tensor(ends).flatten().tolist()
-        self._processors = _processors(config, prompt_length, self._ends, device)
+    max_length: int  # with the prompt
+    ends: Collection[int] = ()
+    processors: Sequence[Processor] = ()
+    sampler: Sampler | None = None
+    stops: Sequence[Callable[[Sequence[int]], bool]] = ()  # of all tokens so far
 
     @property
     def is_plain(self) -> bool:
         """Whether the choice is the logits' argmax, whatever came before."""
-        return not self._processors
+        return not self.processors and not self.sampler
 
-    def choose(self, logits: torch.Tensor, context: Sequence[int]) -> int:
-        return int(self.scores(logits, context).argmax())
+    def choose(self, logits: Tensor, context: Sequence[int]) -> int:
+        scores = self.scores(logits, context)
+        return self.sampler.sample(scores) if self.sampler else int(scores.argmax())
 
-    def scores(self, logits: torch.Tensor, context: Sequence[int]) -> torch.Tensor:
-        """One position's logits, after penalties and bans."""
+    def scores(self, logits: Tensor, context: Sequence[int]) -> Tensor:
+        """One position's logits, after penalties, bans and the temperature."""
         ids = torch.tensor([context], device=logits.device)
-        scores: Any = logits[None].to(torch.float32, copy=True)
-        for processor in self._processors:
+        scores = logits[None].to(torch.float32, copy=True)
+        for processor in self.processors:
             scores = processor(ids, scores)
-        return torch.as_tensor(scores[0])
+        return scores[0]
 
-    def finish_reason(self, token: int, length: int) -> FinishReason | None:
-        """`length` counts the prompt and `token`."""
-        if token in self._ends:
+    def finish_reason(self, tokens: Sequence[int]) -> FinishReason | None:
+        stopped = [stop(tokens) for stop in self.stops]
+        if any(stopped) or tokens[-1] in self.ends:
             return "stop"
-        return "length" if length >= self.max_length else None
+        return "length" if len(tokens) >= self.max_length else None
+
+
+def configured_rules(
+    config: Any, prompt_length: int, max_length: int, device: torch.device
+) -> Rules:
+    """A model's generation config, as greedy."""
+    for name, off in _REFUSED.items():
+        if getattr(config, name, None) not in (None, off):
+            raise HVDError(
+                f"The model's generation config sets {name}, which HVD cannot honour; "
+                f"set generation_config.{name} = None."
+            )
+    ends = config.eos_token_id
+    ends = [] if ends is None else torch.as_tensor(ends).flatten().tolist()
+    return Rules(max_length, ends, _processors(config, prompt_length, ends, device))
+
+
+def warpers(options: Options) -> list[Processor]:
+    """None when decoding is greedy."""
+    if (options.temperature or 0) < _LEAST_TEMPERATURE:
+        return []
+    found: list[Processor] = [stock.TemperatureLogitsWarper(options.temperature or 1.0)]
+    if options.top_k:
+        found.append(stock.TopKLogitsWarper(options.top_k))
+    if options.top_p and options.top_p < 1:
+        found.append(stock.TopPLogitsWarper(options.top_p))
+    return found
 
 
 def _processors(config: Any, prompt_length: int, ends: list[int], device: Any) -> list[Any]:

@@ -34,6 +34,14 @@ class DraftSettings(Settings):
     rope_theta: float | None = Field(None, gt=0)
 
 
+class VerifierSettings(Settings):
+    """Speculative Verification's two small models."""
+
+    drafter: str = Field(min_length=1)
+    companion: str = Field(min_length=1)
+    draft_tokens: int = Field(5, ge=1, le=32)
+
+
 def first_problem(error: ValidationError) -> str:
     """The first failure of a validation, as `section.key: what is wrong`."""
     problem = error.errors()[0]

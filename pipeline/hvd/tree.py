@@ -18,11 +18,20 @@ class Tree:
     tokens: Sequence[int]
     parents: Sequence[int]
     source: Source = "none"
-    chances: Sequence[float] = ()  # that each node is reached, if its drafter can tell
+    chances: Sequence[float] = ()  # that each node is reached, by its drafter's estimate
+    sources: Sequence[Source] = ()  # of each node, where they differ
 
     @classmethod
-    def chain(cls, root: int, draft: Sequence[int] = (), source: Source = "none") -> Self:
-        return cls([root, *draft], range(-1, len(draft)), source if draft else "none")
+    def chain(
+        cls,
+        root: int,
+        draft: Sequence[int] = (),
+        source: Source = "none",
+        steps: Sequence[float] = (),
+    ) -> Self:
+        """`steps` are each token's chance, given the one before."""
+        chances = np.cumprod([1.0, *steps]).tolist() if len(steps) == len(draft) else ()
+        return cls([root, *draft], range(-1, len(draft)), source if draft else "none", chances)
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -38,6 +47,9 @@ class Tree:
     def is_chain(self) -> bool:
         return self.depths[-1] == len(self) - 1
 
+    def source_of(self, node: int) -> Source:
+        return self.sources[node] if self.sources else self.source
+
     def ancestry(self) -> NDArray[np.bool_]:
         """Entry [i, j] says whether node j is node i or one of its ancestors."""
         sees = np.eye(len(self), dtype=np.bool_)
@@ -51,19 +63,31 @@ class Tree:
                 return other
         return None
 
-    def accepted_length(self, continuation: Iterable[int]) -> int:
-        node = 0
+    def path_along(self, continuation: Iterable[int]) -> list[int]:
+        path = [0]
         for token in continuation:
-            if (child := self.child(node, token)) is None:
+            if (child := self.child(path[-1], token)) is None:
                 break
-            node = child
-        return self.depths[node]
+            path.append(child)
+        return path
 
     def first_chain(self) -> "Tree":
         """The path through each node's first child, which drafters make the likeliest."""
-        tip, draft = 0, []
+        path = [0]
         for node in range(1, len(self)):
-            if self.parents[node] == tip:
-                tip = node
-                draft.append(self.tokens[node])
-        return Tree.chain(self.tokens[0], draft, self.source)
+            if self.parents[node] == path[-1]:
+                path.append(node)
+        return self.only(path)
+
+    def only(self, nodes: Sequence[int]) -> "Tree":
+        """`nodes` ascend from the root, and hold their own parents."""
+        if len(nodes) == len(self):
+            return self
+        numbers = {-1: -1} | {node: number for number, node in enumerate(nodes)}
+        return Tree(
+            [self.tokens[node] for node in nodes],
+            [numbers[self.parents[node]] for node in nodes],
+            self.source if len(nodes) > 1 else "none",
+            [self.chances[node] for node in nodes] if self.chances else (),
+            [self.sources[node] for node in nodes] if self.sources else (),
+        )

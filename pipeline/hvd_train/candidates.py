@@ -12,7 +12,7 @@ from hvd.allocator import Sources
 from hvd.cache.candidates import CANDIDATE_FEATURES
 from hvd.cache.features import TokenClasses
 from hvd.cache.suffix_cache import SuffixCache
-from hvd.drafters.recycling import Successors
+from hvd.successors import Successors
 from hvd_train.config import Config
 from hvd_train.corpus import Trace, read_traces
 from hvd_train.progress import progress

@@ -14,7 +14,7 @@ from pydantic import (
 )
 
 from hvd.policies import PAPER_THRESHOLD
-from hvd.settings import CacheSettings, DraftSettings, Settings
+from hvd.settings import CacheSettings, DraftSettings, Settings, VerifierSettings
 from hvd_train.workloads import Workload
 
 Share = Annotated[float, Field(gt=0, lt=1)]
@@ -144,6 +144,7 @@ class ExportConfig(Settings):
     warm_cache: bool = True
     tuning_tokens: PositiveInt = 4096
     costs: Costs | None = None
+    sv: VerifierSettings | None = None
 
 
 class EvaluateConfig(Settings):

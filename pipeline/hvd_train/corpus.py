@@ -1,7 +1,7 @@
 """Reads back the prompts and traces of a run."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 from pathlib import Path
 
@@ -10,6 +10,8 @@ import numpy as np
 from hvd.cache.automaton import Ints
 from hvd_train.config import Split
 from hvd_train.tables import PROMPTS, TRACES, arrays, shards
+
+_LEAST_SAMPLED, _MOST_SAMPLED = 8, 1024  # traces; one long one must not use up the tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,3 +81,16 @@ def sample_traces(
             same_workload.setdefault(prompt.tobytes(), (trace, prompt.tolist()))
     rounds = zip_longest(*(found.values() for found in taken.values()))
     return [sample for samples in rounds for sample in samples if sample]
+
+
+def sample_tokens(traces: list[Trace], split: Split, tokens: int) -> list[tuple[Trace, list[int]]]:
+    """Like `sample_traces`, with about so many output tokens in all."""
+    workloads = {trace.request.workload for trace in traces}
+    each = max(1, tokens // max(_LEAST_SAMPLED, len(workloads)))
+    samples = []
+    for trace, prompt in sample_traces(traces, split, _MOST_SAMPLED):
+        if tokens <= 0:
+            break
+        samples.append((replace(trace, output=trace.output[:each]), prompt))
+        tokens -= min(each, len(trace.output))
+    return samples

@@ -11,7 +11,10 @@ from hvd.cache.features import Floats
 from hvd.drafters.interface import Drafter
 from hvd.drafters.recycling import TokenRecycling
 from hvd.models import Model
+from hvd.request import Request
+from hvd.rules import Rules
 from hvd.settings import LONGEST_DRAFT
+from hvd.successors import Successors
 from hvd.targets.interface import Block, Drafts, Scores
 from hvd.tree import Tree
 from hvd_train.network import FeatureNetwork
@@ -37,7 +40,7 @@ def make_course(
 
 @torch.inference_mode()
 def drafter_offers(
-    model: Model, drafter: Drafter, prompt: list[int], output: list[int]
+    model: Model, drafter: Drafter, successors: Successors, prompt: list[int], output: list[int]
 ) -> tuple[Offers, list[float]]:
     """Run the real drafter along a trace, feeding it the target's passes over that trace.
 
@@ -45,16 +48,18 @@ def drafter_offers(
     where it learns from rejected drafts as well.
     """
     session = model.target.open(1, len(prompt) + len(output), drafter.taps)
-    drafting = drafter.open(remember=False)
+    drafting = drafter.open(1, successors, learns=False)
+    drafting.start(0, 0)
     tokens, unseen = list(prompt), prompt[:-1]
+    request = Request(tokens, Rules(len(prompt) + model.room_after(len(prompt))))
     offers, seconds = Offers(), []
     for first in range(0, len(output), _TOKENS_PER_PASS):
         part = output[first : first + _TOKENS_PER_PASS]
-        logits, hidden = session.verify([Block(unseen, Tree.chain(tokens[-1], part[:-1]))])
+        logits, hidden = session.verify({0: Block(unseen, Tree.chain(tokens[-1], part[:-1]))})[0]
         hidden_row = 0
         for row, token in enumerate(part):
             started = time.perf_counter()
-            tree = drafting.propose(tokens, model.room_after(len(tokens)))
+            tree = drafting.propose({0: request})[0]
             seconds.append(time.perf_counter() - started)
             if model.target.drafts == Drafts.CHAINS:
                 tree = tree.first_chain()
@@ -62,19 +67,19 @@ def drafter_offers(
 
             block = Block(unseen, Tree.chain(tokens[-1]))
             tapped = None if hidden is None else hidden[hidden_row : hidden_row + len(block)]
-            drafting.observe(block, Scores(logits[row : row + 1], tapped), [0])
+            drafting.observe(0, block, Scores(logits[row : row + 1], tapped), [0])
             hidden_row += len(block)
             unseen = []
             tokens.append(token)
-        session.keep([range(len(part))])
+        session.keep(0, range(len(part)))
     return offers, seconds
 
 
 class FixedRecycling:
     """Token Recycling without a model: its table stays as the training logs made it."""
 
-    def __init__(self, drafter: TokenRecycling) -> None:
-        self._tree_after = cache(lambda token: drafter.propose([token], LONGEST_DRAFT))
+    def __init__(self, drafter: TokenRecycling, table: Successors) -> None:
+        self._tree_after = cache(lambda token: drafter.grow(token, LONGEST_DRAFT, table, {}))
 
     def offers(self, last_prompt_token: int, output: Sequence[int]) -> Offers:
         offers = Offers()

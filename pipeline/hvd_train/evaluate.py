@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from hvd.allocator import Sources
 from hvd.bundle import WEIGHTS
 from hvd.cache.suffix_cache import SuffixCache
 from hvd.policies import PAPER_THRESHOLD, Policy, make_policy
@@ -53,7 +54,7 @@ def evaluate_bundle(config: Config, output: Path, bundle: Path) -> None:
 
 
 def policies(predictor: Predictor) -> dict[str, Policy]:
-    """The paper's five methods at their tuned thresholds, hvd_tree, and the paper's threshold."""
+    """The paper's five methods at their tuned thresholds, the bundle's others, and tau = 6."""
     methods = ("greedy", "drafter", "suffix", "frequency_hybrid", *predictor.methods)
     tuned = {method: make_policy(method, predictor) for method in methods}
     return {**tuned, "hvd_tau6": make_policy("hvd", predictor, PAPER_THRESHOLD)}
@@ -110,14 +111,17 @@ def _estimated(
 
     trees = []
     if "hvd_tree" in predictor.methods:
-        allocator = predictor.allocator(warm.successors, costs.of_trees())
+        allocator = predictor.allocator(costs.of_trees())
         for trace, lookup in lookups(cache, tests):
-            trees.append(simulate_tree(allocator, lookup, trace.output, None))
+            sources = Sources(lookup, warm.successors, predictor.token_classes)
+            trees.append(simulate_tree(allocator, sources, trace.output, None))
 
     def summarise(some: Sequence[int]) -> Metrics:
         methods = {}
         for name, policy in policies(predictor).items():
-            if policy.merges_sources:
+            if name == "sv":  # it needs its models
+                continue
+            if name == "hvd_tree":
                 tally = Tally.total(trees[index] for index in some)
             else:
                 chosen = (courses[index] for index in some)
@@ -148,7 +152,7 @@ def _cycle_metrics(tally: Tally, policy: Policy) -> Metrics:
         "cycles_per_1k": 1000 * tally.cycles / tally.tokens,
         "mean_accepted": tally.tokens / tally.cycles - 1,
         "cache_share": tally.cache_cycles / tally.cycles,
-        "threshold": policy.threshold if policy.payoff and policy.uses_drafter else None,
+        "threshold": policy.threshold if policy.payoff and policy.drafter else None,
     }
 
 

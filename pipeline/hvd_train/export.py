@@ -24,8 +24,8 @@ from hvd.bundle import (
 )
 from hvd.cache.candidates import CANDIDATE_FEATURES
 from hvd.cache.features import FEATURE_NAMES
-from hvd.drafters.recycling import Successors
 from hvd.loading import tokenizer_fingerprint
+from hvd.successors import Successors
 from hvd_train.config import Config
 from hvd_train.corpus import read_traces
 from hvd_train.files import files_in, write_json
@@ -34,6 +34,7 @@ from hvd_train.progress import note
 from hvd_train.replay import token_classes
 from hvd_train.target import hub_commit, portable_name, target_config, target_tokenizer
 from hvd_train.tuning import Tuner
+from hvd_train.verifier_profile import profile_verifier
 from hvd_train.warm_cache import warm_outputs, warm_successors
 
 
@@ -81,6 +82,7 @@ def export_bundle(config: Config, output: Path, folder: Path) -> None:
         frequency_threshold=best["frequency_hybrid"],
         cache=config.cache,
         drafter=config.drafter.for_model(shipped),
+        sv=config.export.sv and profile_verifier(config, config.export.sv, traces),
         contains_user_text=config.export.warm_cache,
         training={
             "traces": {

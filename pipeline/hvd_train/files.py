@@ -1,8 +1,7 @@
-"""Atomic writes, and digests. Work in progress has a name that starts with a dot."""
+"""Atomic folders, and digests. Work in progress has a name that starts with a dot."""
 
 import hashlib
 import json
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,19 +10,7 @@ from pathlib import Path
 from pydantic_core import to_jsonable_python
 
 from hvd.bundle import file_digest
-
-
-@contextmanager
-def atomic_file(path: Path) -> Iterator[Path]:
-    """Yields a path to write to, which takes the place of `path` only if all goes well."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = partial_name(path)
-    try:
-        yield partial
-        _flush(partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+from hvd.files import atomic_file, flush, partial_name
 
 
 @contextmanager
@@ -36,7 +23,7 @@ def atomic_folder(path: Path) -> Iterator[Path]:
     try:
         yield partial
         for file in files_in(partial):
-            _flush(file)
+            flush(file)
         if path.exists():
             path.rename(old)
         partial.rename(path)
@@ -53,17 +40,8 @@ def recover_folder(path: Path) -> None:
     shutil.rmtree(old, ignore_errors=True)
 
 
-def partial_name(path: Path) -> Path:
-    return path.with_name(f".{path.name}.partial")
-
-
 def _set_aside(path: Path) -> Path:
     return path.with_name(f".{path.name}.old")
-
-
-def _flush(path: Path) -> None:
-    with path.open("rb+") as file:
-        os.fsync(file.fileno())
 
 
 def write_json(path: Path, value: object) -> None:

@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 
+from hvd.engine import Engine
 from hvd.errors import HVDError
+from hvd.logits import top_tokens
 from hvd.models import Model
-from hvd.targets.interface import Block, top_tokens
-from hvd.tree import Tree
+from hvd.policies import Policy
+from hvd.request import Request
 from hvd_train.progress import note
 
 
@@ -42,23 +44,21 @@ class BatchGenerator:
 
     def __call__(self, prompts: Sequence[list[int]]) -> list[Generated]:
         """`prompts` ascend in length."""
-        results: list[Generated] = []
-        while rest := prompts[len(results) :]:
-            lengths = [len(prompt) + self._max_new_tokens for prompt in rest]
-            batch = rest[next(batches(lengths, self.batch_tokens))]
+        longest = len(prompts[-1]) + self._max_new_tokens
+        while True:
+            rows = max(1, min(len(prompts), self.batch_tokens // longest))
             try:
-                results += generate_batch(self._model, batch, self._max_new_tokens)
+                return generate_batch(self._model, prompts, self._max_new_tokens, rows)
             except (MemoryError, RuntimeError) as error:
                 if not _is_out_of_memory(error):
                     raise
-                if len(batch) == 1:
+                if rows == 1:
                     raise HVDError(
-                        f"Out of memory on one prompt of {len(batch[0])} tokens; lower "
+                        f"Out of memory on one prompt of {len(prompts[-1])} tokens; lower "
                         "prompts.max_tokens or traces.max_new_tokens."
                     ) from None
-                self.batch_tokens = len(batch) * lengths[len(batch) - 1] // 2
+                self.batch_tokens = rows * longest // 2
                 note(f"traces: out of memory; going on with {self.batch_tokens} tokens a batch")
-        return results
 
 
 def _is_out_of_memory(error: Exception) -> bool:
@@ -68,41 +68,27 @@ def _is_out_of_memory(error: Exception) -> bool:
     )
 
 
-@torch.inference_mode()
 def generate_batch(
-    model: Model, prompts: Sequence[list[int]], max_new_tokens: int
+    model: Model, prompts: Sequence[list[int]], max_new_tokens: int, rows: int
 ) -> list[Generated]:
-    rules = [model.rules_for(prompt, max_new_tokens) for prompt in prompts]
-    results = [Generated() for _ in prompts]
-    tops: list[list[Any]] = [[] for _ in prompts]
-    session = model.target.open(len(prompts), max(map(len, prompts)) + max_new_tokens)
-    running = list(range(len(prompts)))
-    blocks = [Block(prompt[:-1], Tree.chain(prompt[-1])) for prompt in prompts]
-    while True:
-        logits = session.verify(blocks).logits
-        session.keep([[0]] * len(running))
-        best = logits.argmax(-1).tolist()
-        top_ids, top_probs = top_tokens(logits)
-        for row, index in enumerate(running):
-            prompt, output, rule = prompts[index], results[index].output_ids, rules[index]
-            output.append(best[row] if rule.is_plain else rule.choose(logits[row], prompt + output))
-            tops[index].append((top_ids[row], top_probs[row]))
-            results[index].finish_reason = rule.finish_reason(output[-1], len(prompt) + len(output))
-
-        rows = _close_gaps([results[index].finish_reason is None for index in running])
-        if not rows:
-            break
-        if len(rows) < len(running):
-            session.retain(rows)
-            running = [running[row] for row in rows]
-        blocks = [Block([], Tree.chain(results[index].output_ids[-1])) for index in running]
-    for result, top in zip(results, tops, strict=True):
-        result.top_ids, result.top_probs = (list(part) for part in zip(*top, strict=True))
-    return results
-
-
-def _close_gaps(goes_on: list[bool]) -> list[int]:
-    """The rows that go on, with the last ones filling the gaps, so that few have to move."""
-    count = sum(goes_on)
-    movers = (row for row in range(count, len(goes_on)) if goes_on[row])
-    return [row if goes_on[row] else next(movers) for row in range(count)]
+    """`rows` of them at a time. There are no drafts: nothing can tell yet which would pay."""
+    requests = [
+        Request(list(prompt), model.rules_for(prompt, max_new_tokens)) for prompt in prompts
+    ]
+    ids: dict[Request, list[Any]] = {request: [] for request in requests}
+    probabilities: dict[Request, list[Any]] = {request: [] for request in requests}
+    chosen_by: dict[Request, torch.Tensor] = {}
+    engine = Engine(model)
+    memory = engine.new_memory(learns=False)
+    for _ in engine.decode(requests, Policy(), memory, rows, chosen_by.__setitem__):
+        tops = top_tokens(torch.cat(list(chosen_by.values())))
+        for request, top_ids, top_probabilities in zip(chosen_by, *tops, strict=True):
+            ids[request].append(top_ids)
+            probabilities[request].append(top_probabilities)
+        chosen_by.clear()
+    return [
+        Generated(
+            request.output, request.cycles[-1].finish_reason, ids[request], probabilities[request]
+        )
+        for request in requests
+    ]

@@ -9,11 +9,12 @@ from pathlib import Path
 from hvd.drafters.eagle3.config import read_head_config
 from hvd.drafters.eagle3.head import weight_shapes
 from hvd.drafters.eagle3.weights import weight_file
+from hvd.drafters.select import check_same_tokens
 from hvd.errors import HVDError
 from hvd.loading import load_config, pick_device
 from hvd_train.config import Config
 from hvd_train.footprint import GB, Footprint, free_bytes
-from hvd_train.target import target_tokenizer
+from hvd_train.target import target_config, target_tokenizer
 from hvd_train.workloads import check_reachable
 
 _PARALLEL_CHECKS = 8  # they mostly wait for the hub
@@ -59,7 +60,17 @@ def _model_problems(config: Config, needs_weights: bool) -> list[str]:
             problems += _problems(partial(_check_local_weights, target.model))
     if config.drafter.model and config.traces.source == "model":
         problems += _problems(partial(_check_drafter, config, has_target))
+    if (sv := config.export.sv) and has_target and not problems:
+        for name in (sv.drafter, sv.companion):
+            problems += _problems(partial(_check_small_model, config, name))
     return problems
+
+
+def _check_small_model(config: Config, name: str) -> None:
+    _check_local_weights(name)
+    vocabularies = (load_config(name), target_config(config.target))
+    sizes = [each.get_text_config().vocab_size for each in vocabularies]
+    check_same_tokens(name, sizes, target_tokenizer(config.target))
 
 
 def _check_local_weights(name: str) -> None:

@@ -131,7 +131,7 @@ def lookups(cache: SuffixCache, traces: Sequence[Trace]) -> Iterator[tuple[Trace
             if prefix is None or prefix.length > trace.request.shared_prefix:
                 prefix = IndexedPrefix(cache.settings, len(prompt))
             prefix.extend(prompt[prefix.length : again or 0])
-            with cache.request(prompt, remember=False, prefix=prefix) as lookup:
+            with cache.trial(prompt, prefix=prefix) as lookup:
                 yield trace, lookup
 
 

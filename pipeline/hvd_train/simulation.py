@@ -18,10 +18,12 @@ class Offers:
 
     drafted: list[int] = field(default_factory=list)
     accepted: list[int] = field(default_factory=list)
+    trees: list[Tree] = field(default_factory=list)  # of a fallback
 
     def add(self, tree: Tree, continuation: Iterable[int]) -> None:
         self.drafted.append(len(tree) - 1)
-        self.accepted.append(tree.accepted_length(continuation))
+        self.accepted.append(len(tree.path_along(continuation)) - 1)
+        self.trees.append(tree)
 
 
 @dataclass(frozen=True)

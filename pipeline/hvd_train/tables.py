@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from hvd.cache.candidates import CANDIDATE_FEATURES
 from hvd.cache.features import FEATURE_NAMES
 from hvd.errors import HVDError, first_line
-from hvd_train.files import atomic_file
+from hvd.files import atomic_file
 
 _IDS = pa.list_(pa.int32())
 _VERSION_KEY = b"hvd.format_version"

@@ -1,19 +1,23 @@
 """Times the real decoder under each method, prompt by prompt, and keeps each prompt's result."""
 
+import copy
 import json
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from hvd.decoder import build_engine, run_request
 from hvd.engine import Engine
 from hvd.loading import pick_device
 from hvd.machine import describe_machine
+from hvd.memory import Memory
 from hvd.models import Model
 from hvd.policies import Policy
 from hvd.predictor import Predictor
+from hvd.request import Request
+from hvd.results import Result, result_of
 from hvd.targets.fixed import FixedTarget
 from hvd_train.config import Config
 from hvd_train.corpus import Trace
@@ -29,6 +33,15 @@ Record = dict[str, Any]  # one prompt's runs
 
 def machine(device_name: str) -> dict[str, Any]:
     return describe_machine(pick_device(device_name))
+
+
+def run_request(
+    engine: Engine, prompt: list[int], most: int, policy: Policy, memory: Memory
+) -> Result:
+    """Greedy, on a copy of `memory`. Copying is not part of the result's seconds."""
+    request = Request(list(prompt), engine.model.rules_for(prompt, most))
+    deque(engine.decode([request], policy, copy.deepcopy(memory)), maxlen=0)
+    return result_of(request)
 
 
 class Timer:
@@ -81,15 +94,15 @@ class Timer:
         return record if passes else None
 
     def _time(self, trace: Trace, prompt: list[int], number: int) -> Record:
-        engine, exactness = self._decoder
+        engine, memory, exactness = self._decoder
         names = list(self._policies)
         first = number % len(names)  # no method always runs first
         most = self._config.traces.max_new_tokens
         if isinstance(target := engine.model.target, FixedTarget):  # no method pays for a capture
-            for taps in ((), engine.drafter.taps):
+            for taps in ((), engine.fallback.taps):
                 target.capture_all(len(prompt) + most, taps)
         results = {
-            name: run_request(engine, prompt, most, self._policies[name], remember=False)
+            name: run_request(engine, prompt, most, self._policies[name], memory)
             for name in names[first:] + names[:first]
         }
         outputs = {name: results[name].token_ids for name in names}
@@ -106,9 +119,10 @@ class Timer:
         }
 
     @cached_property
-    def _decoder(self) -> tuple[Engine, Exactness]:
+    def _decoder(self) -> tuple[Engine, Memory, Exactness]:
         stock = stock_model(self._config.target)
-        engine = build_engine(Model(stock), target_tokenizer(self._config.target), self._predictor)
+        engine = Engine(Model(stock), target_tokenizer(self._config.target), self._predictor)
+        memory = engine.new_memory()
         for policy in self._policies.values():
-            run_request(engine, [0, 1, 2] * 4, _WARM_UP_TOKENS, policy, remember=False)
-        return engine, Exactness(stock, engine.model, self._config.evaluate.logit_margin)
+            run_request(engine, [0, 1, 2] * 4, _WARM_UP_TOKENS, policy, memory)
+        return engine, memory, Exactness(stock, engine.model, self._config.evaluate.logit_margin)

@@ -24,6 +24,7 @@ LOGS_WARNING = (
     "reasoning or another model's answers shift every figure."
 )
 
+_BATCHES_PER_SHARD = 2  # so that a finished request has another waiting for its row
 _LOGGED_PER_SHARD = 4096
 _SERVED_PER_SHARD = 256
 _SERVED_SHARD_SECONDS = 5  # the most work that a killed run can lose
@@ -78,7 +79,7 @@ def _generate(config: Config, prompts: Prompts, store: TraceStore, advance: Adva
     lengths = [len(prompts[key]) + config.traces.max_new_tokens for key in order]
     tasks = (
         {key: prompts[key] for key in order[batch]}
-        for batch in batches(lengths, config.traces.batch_tokens)
+        for batch in batches(lengths, _BATCHES_PER_SHARD * config.traces.batch_tokens)
     )
     wants_gpu = config.target.device != "cpu"
     for traces in run_tasks(partial(_make_generator, config), tasks, config.ray, wants_gpu):

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from hvd.allocator import Allocator
+from hvd.allocator import Allocator, Sources
 from hvd.bundle import WarmCache
 from hvd.cache.candidates import CANDIDATE_FEATURES
 from hvd.cache.features import TokenClasses
@@ -18,22 +18,19 @@ from hvd.predictor import as_network
 from hvd.settings import DraftSettings
 from hvd.targets.interface import Drafts
 from hvd_train.config import Config, Costs
-from hvd_train.corpus import Trace, sample_traces
+from hvd_train.corpus import Trace, sample_tokens
 from hvd_train.courses import FixedRecycling, drafter_offers, make_course
 from hvd_train.network import FeatureNetwork
 from hvd_train.progress import progress
 from hvd_train.simulation import CostModel, Course, Offers, Tally, simulate
 from hvd_train.target import stock_model, target_tokenizer
-from hvd_train.walks import read_predictions, simulate_tree
+from hvd_train.walks import Guides, read_predictions, simulate_tree
 
 THRESHOLDS = (0, 0.25, 0.5, 0.75, 1, 1.25, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 12, 16)
 
 # Without weights nothing can be timed, so logs assume a GPU's costs and a tree to suit them.
 ASSUMED_COSTS = Costs(token=0.002)
 ASSUMED_DRAFT_TOKENS = 63
-
-_LEAST_TRACES = 8  # so that one long trace cannot use up the budget
-_MOST_TRACES = 1024
 
 Curves = dict[str, dict[float, float]]
 
@@ -49,7 +46,7 @@ class Tuner:
 
     def speedups(self, traces: list[Trace], output: Path) -> tuple[Curves, float]:
         """The simulated speed-up over greedy of each hybrid by threshold, and of hvd_tree."""
-        samples = self._samples(traces)
+        samples = sample_tokens(traces, "validation", self.config.export.tuning_tokens)
         has_model = self.config.traces.source == "model"
         offers, costs = self._with_model(samples) if has_model else self._without_model(samples)
         cache = SuffixCache(self.config.cache, self.warm.outputs)
@@ -60,29 +57,20 @@ class Tuner:
             method: {at: greedy / simulate(courses, method, at, costs).cost for at in thresholds}
             for method in ("frequency_hybrid", "hvd")
         }
-        return curves, greedy / self._cost_of_trees(cache, samples, output, costs)
-
-    def _samples(self, traces: list[Trace]) -> list[tuple[Trace, list[int]]]:
-        budget = self.config.export.tuning_tokens
-        each = max(1, budget // max(_LEAST_TRACES, len(self.config.prompts.workloads)))
-        samples = []
-        for trace, prompt in sample_traces(traces, "validation", _MOST_TRACES):
-            if budget <= 0:
-                break
-            samples.append((replace(trace, output=trace.output[:each]), prompt))
-            budget -= min(each, len(trace.output))
-        return samples
+        return curves, greedy / self._cost_of_trees(cache, samples, offers, output, costs)
 
     def _with_model(self, samples: list[tuple[Trace, list[int]]]) -> tuple[list[Offers], CostModel]:
         model = Model(stock_model(self.config.target))
         if model.target.drafts == Drafts.NONE:
             return self._without_model(samples)
         tokenizer = target_tokenizer(self.config.target)
-        drafter = make_drafter(self.drafter, model, tokenizer, self.warm.successors)
+        drafter = make_drafter(self.drafter, model, tokenizer)
         offers, seconds = [], []
         with progress("export (tuning thresholds)", len(samples)) as advance:
             for trace, prompt in samples:
-                offered, took = drafter_offers(model, drafter, prompt, trace.output.tolist())
+                offered, took = drafter_offers(
+                    model, drafter, self.warm.successors, prompt, trace.output.tolist()
+                )
                 offers.append(offered)
                 seconds += took
                 advance(1)
@@ -109,7 +97,7 @@ class Tuner:
     ) -> list[Course]:
         courses = []
         for (trace, prompt), fallback in zip(samples, offers, strict=True):
-            with cache.request(prompt, remember=False) as lookup:
+            with cache.trial(prompt) as lookup:
                 features, accepted = lookup.replay(trace.output, self.token_classes)
             workload = trace.request.workload
             courses.append(make_course(workload, features, accepted, self.network, fallback))
@@ -119,20 +107,22 @@ class Tuner:
         self,
         cache: SuffixCache,
         samples: list[tuple[Trace, list[int]]],
+        offers: list[Offers],
         output: Path,
         costs: CostModel,
     ) -> float:
         network = as_network(self.acceptance.arrays(), len(CANDIDATE_FEATURES))
-        allocator = Allocator(
-            network, self.token_classes, self.warm.successors, costs.of_trees().at, costs.branches
-        )
+        allocator = Allocator(network, self.token_classes, costs.of_trees(), costs.branches)
         predictions = read_predictions(output, {trace.request.id for trace, _ in samples})
         tallies, seconds_per_cycle = [], []
-        for trace, prompt in samples:
-            with cache.request(prompt, remember=False) as lookup:
+        has_helper = self.drafter.model and self.config.traces.source == "model"
+        for (trace, prompt), offered in zip(samples, offers, strict=True):
+            guides = Guides(offered.trees if has_helper else [], costs.drafter)
+            with cache.trial(prompt) as lookup:
+                sources = Sources(lookup, self.warm.successors, self.token_classes)
                 known = predictions.get(trace.request.id)
                 started = time.perf_counter()
-                tallies.append(simulate_tree(allocator, lookup, trace.output, known))
+                tallies.append(simulate_tree(allocator, sources, trace.output, known, guides))
                 seconds_per_cycle.append(
                     (time.perf_counter() - started) / max(1, tallies[-1].cycles)
                 )
@@ -143,4 +133,4 @@ class Tuner:
 
 def assumed_fallback(warm: WarmCache, settings: DraftSettings) -> FixedRecycling:
     draft_tokens = settings.draft_tokens or ASSUMED_DRAFT_TOKENS
-    return FixedRecycling(TokenRecycling(warm.successors, draft_tokens))
+    return FixedRecycling(TokenRecycling(draft_tokens), warm.successors)

@@ -1,6 +1,6 @@
 """Takes the allocator along known traces: for its training rows, and to count its cycles."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from hvd.allocator import Allocator, Sources
 from hvd.cache.automaton import Ints
 from hvd.cache.features import Floats
 from hvd.cache.growth import LARGEST_TREE
-from hvd.cache.suffix_cache import Lookup
+from hvd.tree import Tree
 from hvd_train.simulation import Tally
 from hvd_train.tables import TRACES, shards
 
@@ -21,6 +21,13 @@ class Predictions(NamedTuple):
 
     ids: Ints
     probabilities: Floats
+
+
+class Guides(NamedTuple):
+    """A model drafter's tree at each position of an output, and the cost of asking for one."""
+
+    trees: Sequence[Tree]
+    cost: float
 
 
 def read_predictions(output: Path, wanted: Collection[str]) -> dict[str, Predictions]:
@@ -75,15 +82,27 @@ def candidate_rows(
 
 
 def simulate_tree(
-    allocator: Allocator, lookup: Lookup, output: Ints, predictions: Predictions | None
+    allocator: Allocator,
+    sources: Sources,
+    output: Ints,
+    predictions: Predictions | None,
+    guides: Guides | None = None,
 ) -> Tally:
-    allocation = allocator.open(lookup, remember=False)
-    walk, tally = Walk(allocation.sources, output, predictions), Tally(tokens=len(output))
+    walk, tally = Walk(sources, output, predictions), Tally(tokens=len(output))
+
+    def consult(rows: Sequence[int]) -> tuple[dict[int, Tree], float]:
+        assert guides
+        tally.cost += guides.cost
+        return {0: guides.trees[walk.position]}, guides.cost
+
+    is_guided = bool(guides and guides.trees)
     while len(walk.rest):
-        tree = allocation.propose((), LARGEST_TREE)
+        tree = allocator.plan({0: sources}, {0: LARGEST_TREE}, consult if is_guided else None)[0]
         tally.cycles += 1
         tally.cache_cycles += tree.source == "cache"
-        tally.cost += float(allocator.costs(lookup.length)[len(tree) - 1])
-        accepted = tree.accepted_length(walk.rest[: len(tree)].tolist())
-        walk.commit(min(accepted + 1, len(walk.rest)))
+        tally.cost += float(allocator.costs.at(sources.lookup.length)[len(tree) - 1])
+        path = tree.path_along(walk.rest[: len(tree)].tolist())
+        if is_guided:
+            allocator.trust.learn(sources.work.nodes[: len(tree)], path)
+        walk.commit(min(len(path), len(walk.rest)))
     return tally

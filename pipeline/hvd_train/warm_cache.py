@@ -7,8 +7,8 @@ import numpy as np
 import polars as pl
 
 from hvd.cache.automaton import Ints
-from hvd.drafters.recycling import Successors
-from hvd.targets.interface import TOP_TOKENS
+from hvd.logits import TOP_TOKENS
+from hvd.successors import Successors
 from hvd_train.corpus import Trace
 from hvd_train.tables import TRACES, shards
 

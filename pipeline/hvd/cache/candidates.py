@@ -20,10 +20,9 @@ from hvd.cache.automaton import (
     find_edge,
     suffix_node,
 )
-from hvd.cache.drafting import Record
 from hvd.cache.features import CLASS_NAMES, CLASSES, Floats, TokenClasses
-from hvd.cache.jit import kernel
 from hvd.cache.trail import LONGEST_SKIP, source_edge
+from hvd.jit import Record, kernel
 
 MOST_CANDIDATES = 16
 _MATCHES_TRIED = 3  # per index, from the longest down
@@ -50,6 +49,7 @@ CANDIDATE_FEATURES = (
     *("depth", "generated_length", "confidence"),
     *(f"{token}_{name}" for token in ("parent", "own") for name in CLASS_NAMES),
 )
+_MATCH = _OF_INDEX.index("match")
 _GLOBAL, _LASTING, _RECENT, _COPY, _PLACE, _PARENT, _OWN = map(
     CANDIDATE_FEATURES.index,
     (
@@ -64,7 +64,7 @@ _GLOBAL, _LASTING, _RECENT, _COPY, _PLACE, _PARENT, _OWN = map(
 )
 
 
-class Memory(NamedTuple):
+class Tables(NamedTuple):
     """What the target has predicted after each token: before this request, and in it."""
 
     lasting_ids: Ints
@@ -150,22 +150,29 @@ def _describe_classes(out: Floats, classes: TokenClasses, token: int) -> None:
 
 
 @kernel
+def is_cached(features: Floats) -> bool:
+    """Whether the suffix cache offers this candidate, and not just the target's predictions."""
+    return bool(max(features[_MATCH], features[_GLOBAL + _MATCH]) > 1 or features[_COPY])
+
+
+@kernel
 def find_candidates(
     trail: Record,
     depth: int,
     generated: int,
     request: Automaton,
     shared: Automaton,
-    memory: Memory,
+    tables: Tables,
     tokens: Ints,
     features: Floats,
+    given: int,
 ) -> int:
-    """Fills the start of `tokens` and `features`, and returns how many there are."""
-    row = min(trail.token, len(memory.lasting_ids) - 1)  # a tokenizer may outnumber its model
-    lasting_ids, lasting = memory.lasting_ids[row], memory.lasting_probabilities[row]
-    recent_ids, recent = memory.recent_ids[row], memory.recent_probabilities[row]
+    """Adds to the first `given` of `tokens`, describes them all, and returns how many there are."""
+    row = min(trail.token, len(tables.lasting_ids) - 1)  # a tokenizer may outnumber its model
+    lasting_ids, lasting = tables.lasting_ids[row], tables.lasting_probabilities[row]
+    recent_ids, recent = tables.recent_ids[row], tables.recent_probabilities[row]
     here, there = trail.in_request, trail.in_global
-    count = _offer_from_index(tokens, 0, request, here.node)
+    count = _offer_from_index(tokens, given, request, here.node)
     count = _offer_from_index(tokens, count, shared, there.node)
     for skip in range(2):
         edge = source_edge(trail, request, skip)
@@ -189,9 +196,9 @@ def find_candidates(
                 out[_COPY], out[_COPY + 1] = skip == 0, skip
         out[_COPY + 2], out[_COPY + 3] = trail.copied, trail.since_copy
         out[_PLACE], out[_PLACE + 1] = depth, generated + depth
-        out[_PLACE + 2] = 0 if depth else _PERCENT * memory.confidence[0]
-        _describe_classes(out[_PARENT:], memory.token_classes, trail.token)
-        _describe_classes(out[_OWN:], memory.token_classes, token)
+        out[_PLACE + 2] = 0 if depth else _PERCENT * tables.confidence[0]
+        _describe_classes(out[_PARENT:], tables.token_classes, trail.token)
+        _describe_classes(out[_OWN:], tables.token_classes, token)
     return count
 
 

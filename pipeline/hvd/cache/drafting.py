@@ -1,7 +1,7 @@
 """Picks the draft that an automaton offers for a context, as SuffixDecoding does."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,10 +18,8 @@ from hvd.cache.automaton import (
     Ints,
     suffix_node,
 )
-from hvd.cache.jit import kernel
+from hvd.jit import Record, kernel
 from hvd.settings import LONGEST_DRAFT, CacheSettings
-
-Record = Any  # one element of a structured array; kernels change it in place
 
 DRAFT = np.dtype(
     [

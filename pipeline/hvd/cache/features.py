@@ -6,9 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from hvd.cache.drafting import Record
 from hvd.cache.history import WINDOW
-from hvd.cache.jit import kernel
+from hvd.jit import Record, kernel
 
 Floats = NDArray[np.float32]
 TokenClasses = NDArray[np.uint8]  # per token id, one bit for each of CLASS_NAMES

@@ -6,14 +6,25 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from hvd.cache.automaton import NONE, Automaton, Ints
-from hvd.cache.candidates import CANDIDATE_FEATURES, MOST_CANDIDATES, Memory, find_candidates
-from hvd.cache.drafting import Record
+from hvd.cache.candidates import (
+    CANDIDATE_FEATURES,
+    MOST_CANDIDATES,
+    Tables,
+    find_candidates,
+    is_cached,
+)
 from hvd.cache.features import Floats
-from hvd.cache.jit import kernel
 from hvd.cache.mlp import Network, run_network
 from hvd.cache.trail import TRAIL, suppose
+from hvd.jit import Record, kernel
 
 LARGEST_TREE = 64  # with the root
+
+# What is known of a candidate where a model drafter has an opinion. Odds are logarithmic.
+SIGNALS = ("bias", "odds", "drafted", "drafted_odds", "rival")
+_SIGNAL_COUNT = len(SIGNALS)
+_MOST_GUIDED = MOST_CANDIDATES // 2
+_SUREST = 0.999
 
 NODE = np.dtype(
     [
@@ -21,9 +32,22 @@ NODE = np.dtype(
         ("parent", np.int64),
         ("depth", np.int64),
         ("chance", np.float64),  # that the target accepts it and all its ancestors
+        ("is_cached", np.int64),
+        ("guide", np.int64),  # the same node in the drafter's tree
+        ("signals", np.float64, _SIGNAL_COUNT),
     ],
     align=True,
 )
+# A node of a model drafter's tree, with its probability given its parent.
+GUIDE = np.dtype([("token", np.int64), ("parent", np.int64), ("step", np.float64)], align=True)
+
+
+class Growth(NamedTuple):
+    costs: Floats  # of a cycle, by its draft tokens
+    max_depth: int
+    branches: bool
+    guide: Record
+    trust: np.ndarray  # a weight for each signal
 
 
 class Workspace(NamedTuple):
@@ -45,13 +69,53 @@ class Workspace(NamedTuple):
 
 
 @kernel
-def _queue_children(work: Workspace, first: int, count: int, parent: int, network: Network) -> None:
-    total = 0.0
+def _offer_guided(work: Workspace, first: int, parent: int, guide: Record) -> int:
+    """The drafter's children of a node come first among its candidates."""
+    count, place = 0, work.nodes[parent].guide
+    for index in range(1, len(guide)):
+        if guide[index].parent == place and count < _MOST_GUIDED:
+            work.tokens[count], work.waiting[first + count].guide = guide[index].token, index
+            count += 1
+    return count
+
+
+@kernel
+def _guided_odds(child: Record, odds: float, rival: float, growth: Growth) -> float:
+    signals = child.signals
+    signals[0], signals[1], signals[2], signals[3], signals[4] = 1, odds, 0, 0, rival
+    if child.guide != NONE:
+        step = min(max(growth.guide[child.guide].step, 1 - _SUREST), _SUREST)
+        signals[2], signals[3], signals[4] = 1, math.log(step / (1 - step)), 0
+    odds = 0.0
+    for signal in range(_SIGNAL_COUNT):
+        odds += growth.trust[signal] * signals[signal]
+    return odds
+
+
+@kernel
+def _queue_children(
+    work: Workspace,
+    first: int,
+    count: int,
+    guided: int,
+    parent: int,
+    network: Network,
+    growth: Growth,
+) -> None:
+    total = rival = 0.0
+    for number in range(guided):
+        rival += growth.guide[work.waiting[first + number].guide].step
     for number in range(count):
         child = work.waiting[first + number]
         child.token, child.parent = work.tokens[number], parent
         child.depth = work.nodes[parent].depth + 1
-        child.chance = 1 / (1 + math.exp(-run_network(network, work.features[number])))
+        child.is_cached, child.signals[0] = is_cached(work.features[number]), 0
+        if number >= guided:
+            child.guide = NONE
+        odds = run_network(network, work.features[number])
+        if guided:
+            odds = _guided_odds(child, odds, rival, growth)
+        child.chance = 1 / (1 + math.exp(-odds))
         total += child.chance
     for number in range(count):  # the target accepts one child at most
         work.waiting[first + number].chance *= work.nodes[parent].chance / max(1.0, total)
@@ -73,38 +137,36 @@ def grow(
     request: Automaton,
     shared: Automaton,
     index_depth: int,
-    memory: Memory,
+    tables: Tables,
     network: Network,
-    costs: Floats,
-    max_depth: int,
-    branches: bool,
+    growth: Growth,
     work: Workspace,
 ) -> int:
-    """Returns how many of `work.nodes` give the most tokens for their cost.
-
-    `costs[k]` is that of a pass with k draft tokens.
-    """
-    nodes, trails, waiting = work.nodes, work.trails, work.waiting
+    """Returns how many of `work.nodes` give the most tokens for their cost."""
+    nodes, trails, waiting, costs = work.nodes, work.trails, work.waiting, growth.costs
     trails[0] = states[0].trail
     root = nodes[0]
     root.token, root.parent, root.depth, root.chance = trails[0].token, NONE, 0, 1.0
+    root.guide = 0
     size = best_size = 1
     expected, best_rate, queued = 1.0, 1.0 / costs[0], 0
     while size < len(costs):
         newest, generated = size - 1, states[0].generated
         depth = nodes[newest].depth
-        if depth < max_depth:
+        if depth < growth.max_depth:
+            guided = _offer_guided(work, queued, newest, growth.guide)
             count = find_candidates(
                 trails[newest],
                 depth,
                 generated,
                 request,
                 shared,
-                memory,
+                tables,
                 work.tokens,
                 work.features,
+                guided,
             )
-            _queue_children(work, queued, count, newest, network)
+            _queue_children(work, queued, count, guided, newest, network, growth)
             queued += count
         best = 0
         for index in range(queued):
@@ -114,7 +176,7 @@ def grow(
             break
         nodes[size] = waiting[best]
         waiting[best] = waiting[queued - 1]
-        queued = queued - 1 if branches else 0
+        queued = queued - 1 if growth.branches else 0
         trails[size] = trails[nodes[size].parent]
         suppose(trails[size], request, shared, nodes[size].token, index_depth)
         expected += nodes[size].chance
@@ -130,7 +192,7 @@ def describe_path(
     request: Automaton,
     shared: Automaton,
     index_depth: int,
-    memory: Memory,
+    tables: Tables,
     path: Ints,
     work: Workspace,
     features: Floats,
@@ -144,7 +206,15 @@ def describe_path(
     trail, rows = work.trails[0], 0
     for depth in range(len(path)):
         count = find_candidates(
-            trail, depth, states[0].generated, request, shared, memory, work.tokens, features[rows:]
+            trail,
+            depth,
+            states[0].generated,
+            request,
+            shared,
+            tables,
+            work.tokens,
+            features[rows:],
+            0,
         )
         found = False
         for number in range(count):

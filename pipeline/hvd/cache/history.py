@@ -7,8 +7,7 @@ future, and replay and live decoding agree.
 
 import numpy as np
 
-from hvd.cache.drafting import Record
-from hvd.cache.jit import kernel
+from hvd.jit import Record, kernel
 from hvd.settings import LONGEST_DRAFT
 
 WINDOW = 8  # shadow cycles that count as recent

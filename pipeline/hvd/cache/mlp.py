@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hvd.cache.drafting import Record
 from hvd.cache.features import Floats, TokenClasses, write_features
-from hvd.cache.jit import kernel
+from hvd.jit import Record, kernel
 
 
 class Network(NamedTuple):

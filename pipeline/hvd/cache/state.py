@@ -15,11 +15,11 @@ from hvd.cache.automaton import (
     follow,
     suffix_node,
 )
-from hvd.cache.drafting import DRAFT, Limits, Record, improve_draft
+from hvd.cache.drafting import DRAFT, Limits, improve_draft
 from hvd.cache.features import Floats, TokenClasses, write_features
 from hvd.cache.history import HISTORY, settle
-from hvd.cache.jit import kernel
 from hvd.cache.trail import TRAIL, find_source, seat, take_in
+from hvd.jit import Record, kernel
 
 PLACE = np.dtype([("last", np.int64), ("node", np.int64), ("length", np.int64)], align=True)
 STATE = np.dtype(
@@ -27,6 +27,7 @@ STATE = np.dtype(
         ("prompt_length", np.int64),
         ("generated", np.int64),
         ("longest_match", np.int64),
+        ("only_reads", np.int64),  # the global index
         ("in_request", PLACE),
         ("in_global", PLACE),
         ("draft", DRAFT),
@@ -58,7 +59,7 @@ def _look_up(state: Record, request: Automaton, shared: Automaton, limits: Limit
         draft.from_request = 0
     state.longest_match = max(
         _earlier_match(request, here, state.prompt_length + state.generated),
-        _earlier_match(shared, there, state.generated),
+        _earlier_match(shared, there, 0 if state.only_reads else state.generated),
     )
     seat(state.trail.in_request, request, here.node, here.length)
     seat(state.trail.in_global, shared, there.node, there.length)
@@ -97,11 +98,15 @@ def advance(
     states: Record, request: Automaton, shared: Automaton, limits: Limits, tokens: Ints
 ) -> None:
     state = states[0]
+    there = state.in_global
     for token in tokens:
         settle(state.history, state.draft, token)
         take_in(state.trail, request, shared, token)
         _commit(request, state.in_request, token, limits.depth)
-        _commit(shared, state.in_global, token, limits.depth)
+        if state.only_reads:
+            there.node, there.length = follow(shared, there.node, there.length, token, limits.depth)
+        else:
+            _commit(shared, there, token, limits.depth)
         state.generated += 1
         _look_up(state, request, shared, limits)
 

@@ -8,9 +8,10 @@ import numpy as np
 
 from hvd.cache import state as kernels
 from hvd.cache.automaton import START, Automaton, Ints, add_tokens
-from hvd.cache.drafting import Limits, Record, draft_limits
+from hvd.cache.drafting import Limits, draft_limits
 from hvd.cache.features import FEATURE_NAMES, Floats, TokenClasses
 from hvd.cache.index import Index
+from hvd.jit import Record
 from hvd.settings import CacheSettings
 
 Tokens = Sequence[int] | Ints
@@ -39,14 +40,16 @@ class Lookup:
     """One request. After every change it holds the cache's draft for the next position."""
 
     def __init__(
-        self, prompt: Tokens, prefix: IndexedPrefix, shared: Index, limits: Limits
+        self, prompt: Tokens, prefix: IndexedPrefix, shared: Index, limits: Limits, writes: bool
     ) -> None:
         self.output: list[int] = []
         self._prompt_length = len(prompt)
         self._request = prefix.index
-        self._shared = shared
+        self.shared = shared
+        self._writes = writes
         self._limits = limits
         self.state = np.zeros(1, kernels.STATE)
+        self.state["only_reads"] = not writes
         # The model's pass empties the processor's caches, and numpy's indexing is a lot of code.
         draft = self.state["draft"]
         self._score, self._length = draft["score"].data, draft["length"].data
@@ -86,7 +89,7 @@ class Lookup:
 
     def position(self) -> tuple[Record, Automaton, Automaton, int]:
         """For kernels that read on from here: the state, both indexes, and their depth."""
-        return self.state, self._request.automaton, self._shared.automaton, self._limits.depth
+        return self.state, self._request.automaton, self.shared.automaton, self._limits.depth
 
     def extend(self, tokens: Sequence[int]) -> None:
         kernels.advance(self.state, *self._room_for(tokens), self._limits, _as_ints(tokens))
@@ -105,53 +108,59 @@ class Lookup:
 
     def _room_for(self, tokens: Tokens) -> tuple[Automaton, Automaton]:
         self._request.make_room(len(tokens))
-        self._shared.make_room(len(tokens))
-        return self._request.automaton, self._shared.automaton
+        self.shared.make_room(len(tokens) if self._writes else 0)
+        return self._request.automaton, self.shared.automaton
 
 
 class SuffixCache:
-    """Keeps at most `max_tokens` tokens of finished outputs. It serves one request at a time."""
+    """Keeps at most `max_tokens` tokens of finished outputs. Open requests see each other's too."""
 
-    def __init__(self, settings: CacheSettings, outputs: Iterable[Tokens] = ()) -> None:
+    def __init__(
+        self, settings: CacheSettings, outputs: Iterable[Tokens] = (), learns: bool = True
+    ) -> None:
         self.settings = settings
+        self.learns = learns
         self.outputs = deque(_as_ints(output) for output in outputs)  # oldest first
         self._stored = sum(len(output) for output in self.outputs)
         self._limits = draft_limits(settings)
         self._rebuild(settings.max_tokens)
 
-    @contextmanager
-    def request(
-        self, prompt: Tokens, remember: bool = True, prefix: IndexedPrefix | None = None
-    ) -> Iterator[Lookup]:
-        """The request leaves `prefix` as it found it; without `remember`, the cache too."""
-        prefix = prefix or IndexedPrefix(self.settings, len(prompt))
-        prefix.index.begin_journal()
-        lookup = Lookup(prompt, prefix, self._index, self._limits)
-        if not remember:
-            self._index.begin_journal()
-        try:
-            yield lookup
-        finally:
-            prefix.index.undo()
-            if remember:
-                self._store(lookup.output)
-            else:
-                self._index.undo()
+    def open(self, prompt: Tokens) -> Lookup:
+        prefix = IndexedPrefix(self.settings, len(prompt))
+        return Lookup(prompt, prefix, self._index, self._limits, self.learns)
 
-    def _store(self, output: list[int]) -> None:
-        if output:
-            self.outputs.append(_as_ints(output))
-            self._stored += len(output)
+    def close(self, lookup: Lookup) -> None:
+        if not (self.learns and lookup.output):
+            return
+        self.outputs.append(_as_ints(lookup.output))
+        self._stored += len(lookup.output)
         if self._stored > self.settings.max_tokens:
             self._rebuild(int(self.settings.max_tokens * KEPT_ON_EVICTION))
+        elif lookup.shared is not self._index:  # it began before the last eviction
+            self._add(self.outputs[-1])
+
+    @contextmanager
+    def trial(self, prompt: Tokens, prefix: IndexedPrefix | None = None) -> Iterator[Lookup]:
+        """A request that leaves the cache and `prefix` as it found them. No other may be open."""
+        prefix = prefix or IndexedPrefix(self.settings, len(prompt))
+        prefix.index.begin_journal()
+        self._index.begin_journal()
+        try:
+            yield Lookup(prompt, prefix, self._index, self._limits, writes=True)
+        finally:
+            prefix.index.undo()
+            self._index.undo()
 
     def _rebuild(self, most_tokens: int) -> None:
         while self._stored > most_tokens:
             self._stored -= len(self.outputs.popleft())
         self._index = Index(self._stored + _FIRST_OUTPUT_ROOM)
-        self._index.make_room(self._stored)
         for output in self.outputs:
-            add_tokens(self._index.automaton, START, output, self._limits.depth)
+            self._add(output)
+
+    def _add(self, output: Ints) -> None:
+        self._index.make_room(len(output))
+        add_tokens(self._index.automaton, START, output, self._limits.depth)
 
 
 def _as_ints(tokens: Tokens) -> Ints:

@@ -18,8 +18,7 @@ from hvd.cache.automaton import (
     follow,
     suffix_node,
 )
-from hvd.cache.drafting import Record
-from hvd.cache.jit import kernel
+from hvd.jit import Record, kernel
 
 LONGEST_SKIP = 3  # tokens of the source that an edit may replace, and the copy still resume
 _SHORTEST_COPY = 4

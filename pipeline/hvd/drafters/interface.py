@@ -1,19 +1,24 @@
-"""What the decode loop needs of a fallback drafter."""
+"""What the decode loop needs of a drafter."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
+from hvd.request import Request
+from hvd.successors import Successors
 from hvd.targets.interface import Block, Scores
 from hvd.tree import Tree
 
 
 class Drafting(Protocol):
-    """One request's drafting state."""
+    """The drafting state of a session's rows."""
 
-    def propose(self, tokens: Sequence[int], max_depth: int) -> Tree:
-        """A tree whose root is the last of `tokens`, which are all that is committed."""
+    def start(self, row: int, shared: int) -> None:
+        """A new request takes the row. The target keeps the first `shared` tokens of the last."""
 
-    def observe(self, block: Block, scores: Scores, path: Sequence[int]) -> None:
+    def propose(self, requests: Mapping[int, Request]) -> dict[int, Tree]:
+        """For each, a tree with chances, whose root is its last token, and that fits its room."""
+
+    def observe(self, row: int, block: Block, scores: Scores, path: Sequence[int]) -> None:
         """See every pass of the target, whoever drafted it. Costly work waits for `propose`."""
 
 
@@ -22,5 +27,5 @@ class Drafter(Protocol):
     def taps(self) -> Sequence[int]:
         """The target's layers whose inputs it reads."""
 
-    def open(self, remember: bool) -> Drafting:
-        """Without `remember`, the request teaches the drafter nothing."""
+    def open(self, rows: int, successors: Successors, learns: bool) -> Drafting:
+        """It may write to `successors` only if it `learns`."""

@@ -1,29 +1,30 @@
-"""Builds the fallback drafter that the settings name."""
+"""Builds the drafters that the settings name."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
+from hvd.bundle import VerifierProfile
+from hvd.costs import PassCosts
 from hvd.drafters.eagle3.config import read_head_config
 from hvd.drafters.eagle3.drafter import Eagle3
 from hvd.drafters.eagle3.head import Head, checked_weights
 from hvd.drafters.eagle3.weights import read_tensors
 from hvd.drafters.interface import Drafter
-from hvd.drafters.recycling import Successors, TokenRecycling
+from hvd.drafters.recycling import TokenRecycling
 from hvd.drafters.small_model import SmallModel
+from hvd.drafters.verifier import Verifier
 from hvd.errors import HVDError
 from hvd.loading import load_model, load_tokenizer, tokenizer_fingerprint
 from hvd.models import Model
 from hvd.settings import DraftSettings
-from hvd.targets.interface import Drafts
 
 
-def make_drafter(
-    settings: DraftSettings, model: Model, tokenizer: Any, successors: Successors | None = None
-) -> Drafter:
+def make_drafter(settings: DraftSettings, model: Model, tokenizer: Any) -> Drafter:
     # A CPU pays for every verified token; a GPU hardly does.
     on_cpu = model.target.device.type == "cpu"
     if settings.model is None:
-        table = successors or Successors.empty(model.vocabulary)
-        return TokenRecycling(table, settings.draft_tokens or (7 if on_cpu else 63))
+        return TokenRecycling(settings.draft_tokens or (4 if on_cpu else 63))
     if config := read_head_config(settings.model, settings):
         taps = config.check_target(settings.model, model.config)
         tensors = read_tensors(settings.model)
@@ -36,25 +37,38 @@ def make_drafter(
             depth if settings.depth is None else settings.depth,
             settings.top_k or top_k,
         )
-    small = _load_small_model(settings.model, model, tokenizer)
-    return SmallModel(small, model.vocabulary, settings.draft_tokens or 5)
+    small = load_small_model(settings.model, model, tokenizer)
+    return SmallModel(small, min(small.vocabulary, model.vocabulary), settings.draft_tokens or 5)
 
 
-def _load_small_model(name: str, model: Model, tokenizer: Any) -> Model:
+def make_verifier(
+    profile: VerifierProfile, model: Model, tokenizer: Any, costs: PassCosts
+) -> Verifier:
+    small, companion = (
+        load_small_model(name, model, tokenizer) for name in (profile.drafter, profile.companion)
+    )
+    vocabulary = min(each.vocabulary for each in (model, small, companion))
+    drafter = SmallModel(small, vocabulary, profile.draft_tokens, least_chance=0)
+    return Verifier(drafter, companion, profile, costs)
+
+
+def load_small_model(name: str, model: Model, tokenizer: Any) -> Model:
     small = Model(load_model(name, dtype=model.dtype, device=str(model.target.device)))
-    if tokenizer is None:
-        same_tokens = small.vocabulary == model.vocabulary
-    else:
-        try:
+    check_same_tokens(name, (small.vocabulary, model.vocabulary), tokenizer)
+    if not small.rewinds:
+        raise HVDError(f"{name} cannot roll back its state; choose another draft model.")
+    return small
+
+
+def check_same_tokens(name: str, vocabularies: Sequence[int], tokenizer: Any) -> None:
+    """Where a tokenizer is missing, only the two models' sizes tell."""
+    same_tokens = vocabularies[0] == vocabularies[1]
+    if tokenizer is not None:
+        with suppress(HVDError):
             theirs = tokenizer_fingerprint(load_tokenizer(name))
             same_tokens = theirs == tokenizer_fingerprint(tokenizer)
-        except HVDError:  # saved without its tokenizer
-            same_tokens = small.vocabulary == model.vocabulary
     if not same_tokens:
         raise HVDError(
             f"The draft model {name} has another tokenizer than the target; "
             "choose a smaller model of the target's family."
         )
-    if small.target.drafts == Drafts.NONE:
-        raise HVDError(f"{name} cannot roll back its state; choose another draft model.")
-    return small

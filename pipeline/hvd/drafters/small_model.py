@@ -1,64 +1,89 @@
-"""A smaller model with the target's tokenizer, drafting a greedy chain."""
+"""A smaller model with the target's tokenizer, drafting a chain."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
+from torch import Tensor
+
+from hvd.drafters.follower import Follower
+from hvd.logits import best_tokens
 from hvd.models import Model
+from hvd.request import Request
+from hvd.successors import Successors
 from hvd.targets.interface import Block, Scores
 from hvd.tree import Tree
 
-# Each drafted token costs a pass, which a chain this unlikely will not repay.
-_LEAST_CHANCE = 0.3
-_FIRST_ROOM = 1024
 
-
+@dataclass(frozen=True)
 class SmallModel:
-    taps = ()
+    model: Model
+    vocabulary: int  # that it shares with the target; their embeddings may be padded differently
+    draft_tokens: int
+    least_chance: float = 0.3  # each token costs a pass, which a chain this unlikely won't repay
+    taps: Sequence[int] = ()
 
-    def __init__(self, model: Model, target_vocabulary: int, draft_tokens: int) -> None:
-        self.model = model
-        # Models that share a tokenizer may still pad their embeddings differently.
-        self.vocabulary = min(model.vocabulary, target_vocabulary)
-        self.draft_tokens = draft_tokens
+    def open(self, rows: int, successors: Successors, learns: bool) -> "SmallModelDrafting":
+        return SmallModelDrafting(self, rows)
 
-    def open(self, remember: bool) -> "SmallModelDrafting":
-        return SmallModelDrafting(self)
+
+@dataclass
+class Chain:
+    tokens: list[int] = field(default_factory=list)
+    steps: list[float] = field(default_factory=list)  # how sure the model was of each
+    distributions: list[Tensor] = field(default_factory=list)  # at temperature 1
 
 
 class SmallModelDrafting:
-    def __init__(self, drafter: SmallModel) -> None:
+    def __init__(self, drafter: SmallModel, rows: int) -> None:
         self._drafter = drafter
-        self._session = drafter.model.target.open(1, _FIRST_ROOM)
-        self._guesses: list[int] = []  # the session's last tokens, which were not yet committed
+        self._follower = Follower(drafter.model, drafter.vocabulary, rows)
 
-    def propose(self, tokens: Sequence[int], max_depth: int) -> Tree:
-        drafter, session = self._drafter, self._session
-        depth = min(max_depth, drafter.draft_tokens, drafter.model.room_after(len(tokens)))
-        if depth < 1:
-            return Tree.chain(tokens[-1])
-        self._forget_wrong_guesses(tokens)
-        *unseen, token = (
-            min(seen, drafter.vocabulary - 1) for seen in tokens[session.lengths[0] :]
-        )
-        draft: list[int] = []
-        chance = 1.0
-        while len(draft) < depth and chance >= _LEAST_CHANCE:
-            logits = session.verify([Block(unseen, Tree.chain(token))]).logits
-            session.keep([[0]])
-            probability, best = logits[0, : drafter.vocabulary].float().softmax(0).max(0)
-            unseen, token = [], int(best)
-            chance *= float(probability)
-            draft.append(token)
-        self._guesses = draft[:-1]
-        return Tree.chain(tokens[-1], draft, "drafter")
+    def start(self, row: int, shared: int) -> None:
+        self._follower.start(row, shared)
 
-    def _forget_wrong_guesses(self, tokens: Sequence[int]) -> None:
-        start = self._session.lengths[0] - len(self._guesses)
-        right = 0
-        for guess, token in zip(self._guesses, tokens[start:-1], strict=False):
-            if guess != token:
-                break
-            right += 1
-        self._session.rewind(len(self._guesses) - right)
+    def propose(self, requests: Mapping[int, Request]) -> dict[int, Tree]:
+        return {
+            row: Tree.chain(requests[row].tokens[-1], chain.tokens, "drafter", chain.steps)
+            for row, chain in self.chains(requests).items()
+        }
 
-    def observe(self, block: Block, scores: Scores, path: Sequence[int]) -> None:
+    def chains(self, requests: Mapping[int, Request]) -> dict[int, Chain]:
+        """All rows step together."""
+        drafter, follower = self._drafter, self._follower
+        depths = {
+            row: min(
+                request.room, drafter.draft_tokens, drafter.model.room_after(len(request.tokens))
+            )
+            for row, request in requests.items()
+        }
+        chains = {row: Chain() for row in requests}
+        blocks = {
+            row: follower.catch_up(row, requests[row].tokens) for row in depths if depths[row] > 0
+        }
+        while blocks:
+            logits, blocks = follower.read(blocks), {}
+            for row in logits:
+                chain = chains[row]
+                _extend(chain, logits[row], requests[row])
+                if (
+                    len(chain.tokens) < depths[row]
+                    and math.prod(chain.steps) >= drafter.least_chance
+                ):
+                    blocks[row] = follower.go_on(row, chain.tokens[-1])
+        return chains
+
+    def observe(self, row: int, block: Block, scores: Scores, path: Sequence[int]) -> None:
         """It needs only the tokens, which `propose` is given."""
+
+
+def _extend(chain: Chain, logits: Tensor, request: Request) -> None:
+    distribution = logits[0].softmax(0)
+    if sampler := request.rules.sampler:
+        token, step = sampler.guess(logits[0], len(chain.tokens))
+    else:
+        (token,) = best_tokens(logits)
+        step = float(distribution[token])
+    chain.tokens.append(token)
+    chain.steps.append(step)
+    chain.distributions.append(distribution)

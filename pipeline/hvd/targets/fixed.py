@@ -6,16 +6,17 @@ the eager path. Nothing here needs a GPU but `CudaGraphs`, so tests run the rest
 
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from hvd.errors import first_line
-from hvd.targets.interface import Block, Scores
-from hvd.targets.lean import LeanSession, LeanTarget, pad_blocks
-from hvd.targets.lean_model import Inputs, LeanModel
+from hvd.targets.interface import Block, Scores, Session
+from hvd.targets.lean import LeanSession, LeanTarget
+from hvd.targets.lean_model import LeanModel
+from hvd.targets.slots import Inputs, pad_blocks
 from hvd.tree import Tree
 
 WIDTHS = (1, 8, 16, 40, 64)  # the paper's trees have 32 tokens, and its cache drafts up to 33
@@ -62,9 +63,9 @@ class FixedTarget(LeanTarget):
         self._passes: dict[tuple[int, int, tuple[int, ...]], tuple[Inputs, Run]] = {}
         self._in_use: Callable[[], object] = lambda: None
 
-    def open(self, sequences: int, tokens: int, taps: Sequence[int] = ()) -> LeanSession:
-        if sequences > 1 or self._in_use():
-            return super().open(sequences, tokens, taps)
+    def open(self, rows: int, tokens: int, taps: Sequence[int] = ()) -> Session:
+        if rows > 1 or self._in_use():
+            return super().open(rows, tokens, taps)
         self.memory.zero_()  # an overflow in the last request must not reach this one
         session = FixedSession(self, taps)
         self._in_use = weakref.ref(session)
@@ -126,16 +127,14 @@ class FixedSession(LeanSession):
         super().__init__(target.model, target.memory, taps)
         self._target = target
 
-    def verify(self, blocks: Sequence[Block]) -> Scores:
-        (block,) = blocks
+    def _score(self, blocks: Mapping[int, Block]) -> dict[int, Scores]:
+        block = blocks[0]
         if len(block) > WIDTHS[-1]:
-            return super().verify(blocks)
+            return super()._score(blocks)
         logits, hidden = self._target.run(block, self.lengths[0], self._taps)
         self.memory = self._target.memory
-        self.lengths[0] += len(block.unseen)
-        return Scores(
-            logits[len(block.unseen) : len(block)], None if hidden is None else hidden[: len(block)]
-        )
+        tapped = None if hidden is None else hidden[: len(block)]
+        return {0: Scores(logits[len(block.unseen) : len(block)], tapped)}
 
     def _make_room(self, tokens: int) -> None:
         self._target.make_room(tokens)

@@ -1,6 +1,6 @@
 """What the decode loop needs of a model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple, Protocol
@@ -10,8 +10,6 @@ import torch
 from numpy.typing import NDArray
 
 from hvd.tree import Tree
-
-TOP_TOKENS = 8
 
 
 class Drafts(IntEnum):
@@ -28,6 +26,11 @@ class Block:
 
     unseen: Sequence[int]
     tree: Tree
+
+    @classmethod
+    def of(cls, tokens: Sequence[int]) -> "Block":
+        """Without a draft."""
+        return cls(tokens[:-1], Tree.chain(tokens[-1]))
 
     def __len__(self) -> int:
         return len(self.unseen) + len(self.tree)
@@ -51,28 +54,28 @@ class Block:
 class Scores(NamedTuple):
     """Valid until the session's next pass."""
 
-    logits: torch.Tensor  # one row per tree node, block after block
+    logits: torch.Tensor  # one row per tree node
     hidden: torch.Tensor | None  # the tapped layers' inputs side by side, one row per block token
 
 
 class Session(Protocol):
-    """The keys and values of a batch of sequences. Every `verify` is followed by a `keep`."""
+    """The keys and values of some sequences, each in a row. Every `verify` needs its `keep`."""
 
     @property
     def lengths(self) -> list[int]:
-        """How many tokens of each sequence the model has seen."""
+        """How many tokens of each row the model has seen."""
 
-    def verify(self, blocks: Sequence[Block]) -> Scores:
-        """One pass, over one block per sequence."""
+    def verify(self, blocks: Mapping[int, Block]) -> dict[int, Scores]:
+        """One pass, over a block for any of the rows."""
 
-    def keep(self, paths: Sequence[Sequence[int]]) -> None:
-        """Keep each block's unseen tokens and this path from its tree's root; drop the rest."""
+    def keep(self, row: int, path: Sequence[int]) -> None:
+        """Keep the block's unseen tokens and this path from its tree's root; drop the rest."""
 
-    def rewind(self, tokens: int) -> None:
-        """Forget the last tokens of a lone sequence."""
+    def rewind(self, row: int, tokens: int) -> None:
+        """Forget the last tokens."""
 
-    def retain(self, sequences: Sequence[int]) -> None:
-        """Go on with only these sequences, in this order."""
+    def restart(self, row: int, shared: int = 0) -> None:
+        """Give the row to a new sequence. Its first `shared` tokens are the same, and may stay."""
 
 
 class Target(Protocol):
@@ -82,18 +85,14 @@ class Target(Protocol):
     @property
     def drafts(self) -> Drafts: ...
 
-    def open(self, sequences: int, tokens: int, taps: Sequence[int] = ()) -> Session:
+    @property
+    def batches(self) -> bool:
+        """Whether the rows of a session share their passes."""
+
+    def open(self, rows: int, tokens: int, taps: Sequence[int] = ()) -> Session:
         """`tokens` is the expected length, not a limit. `taps` names layers for `Scores.hidden`."""
 
 
 def to_device(numbers: Sequence[int], device: torch.device) -> torch.Tensor:
     """Without waiting for the device, as a plain copy would."""
     return torch.tensor(numbers).to(device, non_blocking=True)
-
-
-def top_tokens(logits: torch.Tensor) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
-    """Each row's likeliest ids and their probabilities, best first."""
-    probabilities, ids = logits.softmax(-1, torch.float32).topk(min(TOP_TOKENS, logits.shape[-1]))
-    # One transfer, so one wait for the device. Float32 holds ids exactly up to 16 million.
-    both = torch.stack([ids.float(), probabilities]).cpu().numpy()
-    return both[0].astype(np.int32), both[1]

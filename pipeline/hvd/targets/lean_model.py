@@ -9,21 +9,13 @@ from torch.nn.functional import embedding, rms_norm
 
 from hvd.targets.layers import Rotation, attend, attention_bias, gated_mlp
 from hvd.targets.linear import Linear, side_by_side
+from hvd.targets.slots import Inputs
 
 FAMILIES = ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 _FIXED_ROTATIONS = ("default", "linear", "llama3", "yarn")
 
 
-class Inputs(NamedTuple):
-    """One pass over [batch, tokens]. All of it is tensors, so a CUDA graph can replay it."""
-
-    tokens: Tensor
-    depths: Tensor  # positions, counted from `starts`
-    ancestry: Tensor  # [batch, tokens, tokens]: which of these tokens each one attends to
-    starts: Tensor  # [batch, 1]: tokens already stored, and so where these are written
-
-
-class _Layer(NamedTuple):
+class Layer(NamedTuple):
     attention_norm: Tensor
     qkv: Linear
     qk_norm: Tensor | None
@@ -59,25 +51,25 @@ class LeanModel:
         config, body = model.config, model.model
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
-        self._heads: int = config.num_attention_heads
-        self._kv_heads: int = config.num_key_value_heads
-        self._head_dim: int = body.layers[0].self_attn.head_dim
-        self._epsilon: float = config.rms_norm_eps
-        self._frequencies = body.rotary_emb.inv_freq.float()
-        self._rotation_scale = body.rotary_emb.attention_scaling
-        self._embedding = body.embed_tokens.weight.detach()
-        self._layers = [self._convert(layer) for layer in body.layers]
+        self.heads: int = config.num_attention_heads
+        self.kv_heads: int = config.num_key_value_heads
+        self.head_dim: int = body.layers[0].self_attn.head_dim
+        self.epsilon: float = config.rms_norm_eps
+        self.frequencies = body.rotary_emb.inv_freq.float()
+        self.rotation_scale = body.rotary_emb.attention_scaling
+        self.embedding = body.embed_tokens.weight.detach()
+        self.layers = [self._convert(layer) for layer in body.layers]
         self._norm = body.norm.weight.detach()
         self._head = _joined(model.lm_head)
 
-    def _convert(self, layer: Any) -> _Layer:
+    def _convert(self, layer: Any) -> Layer:
         attention, mlp = layer.self_attn, layer.mlp
         qk_norm = None
         if hasattr(attention, "q_norm"):
-            query = attention.q_norm.weight.detach().expand(self._heads, -1)
-            key = attention.k_norm.weight.detach().expand(self._kv_heads, -1)
+            query = attention.q_norm.weight.detach().expand(self.heads, -1)
+            key = attention.k_norm.weight.detach().expand(self.kv_heads, -1)
             qk_norm = torch.cat([query, key])
-        return _Layer(
+        return Layer(
             attention_norm=layer.input_layernorm.weight.detach(),
             qkv=_joined(attention.q_proj, attention.k_proj, attention.v_proj),
             qk_norm=qk_norm,
@@ -89,36 +81,34 @@ class LeanModel:
 
     def new_memory(self, sequences: int, tokens: int) -> Tensor:
         """Keys, then values, addressed by position: [layers, batch, 2 * kv_heads, tokens, dim]."""
-        shape = (len(self._layers), sequences, 2 * self._kv_heads, tokens, self._head_dim)
+        shape = (len(self.layers), sequences, 2 * self.kv_heads, tokens, self.head_dim)
         # Zeros, because a masked NaN would still poison the attention's sum.
         return torch.zeros(shape, dtype=self.dtype, device=self.device)
 
     def run(
-        self, inputs: Inputs, memory: Tensor, taps: Sequence[int] = ()
+        self, inputs: Inputs, memory: Tensor, taps: Sequence[int] = (), real: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
         """Write the tokens' keys and values into `memory`, and attend over all of it.
 
-        Returns the last hidden states and the tapped ones, a row for each of batch * tokens.
+        Returns the last hidden states and the tapped ones, a row for each of batch * tokens, or
+        only for those that are `real` and not padding.
         """
         batch, tokens = inputs.tokens.shape
-        heads, kv_heads, dim = self._heads, self._kv_heads, self._head_dim
-        slots = inputs.starts + torch.arange(tokens, device=self.device)
-        stored = torch.arange(memory.shape[3], device=self.device) < inputs.starts
-        visible = stored[:, None].repeat(1, tokens, 1)
-        visible.scatter_(2, slots[:, None].expand(-1, tokens, -1), inputs.ancestry)
-        bias = attention_bias(visible, heads // kv_heads, self.dtype)
-        rotation = Rotation.at(
-            inputs.starts + inputs.depths, self._frequencies, self.dtype, self._rotation_scale
-        )
-        places = slots[:, None, :, None].expand(-1, 2 * kv_heads, -1, dim)
+        heads, kv_heads, dim = self.heads, self.kv_heads, self.head_dim
+        bias = attention_bias(inputs.visible(memory.shape[3]), heads // kv_heads, self.dtype)
+        rotation = Rotation.at(inputs.positions, self.frequencies, self.dtype, self.rotation_scale)
+        places = inputs.slots[:, None, :, None].expand(-1, 2 * kv_heads, -1, dim)
         keys, values = (half.unbind() for half in memory.chunk(2, 2))
 
-        hidden = embedding(inputs.tokens.reshape(-1), self._embedding)
+        ids = inputs.tokens.reshape(-1)
+        hidden = embedding(ids if real is None else ids[real], self.embedding)
         tapped = {}
-        for number, (layer, store) in enumerate(zip(self._layers, memory.unbind(), strict=True)):
+        for number, (layer, store) in enumerate(zip(self.layers, memory.unbind(), strict=True)):
             if number in taps:
                 tapped[number] = hidden
             qkv = layer.qkv(self._normalise(hidden, layer.attention_norm))
+            if real is not None:
+                qkv = qkv.new_zeros(len(ids), qkv.shape[1]).index_copy_(0, real, qkv)
             qkv = qkv.view(batch, tokens, -1, dim)
             qk = qkv[:, :, : heads + kv_heads]
             if layer.qk_norm is not None:
@@ -126,16 +116,16 @@ class LeanModel:
             rotation.apply_(qk)
             store.scatter_(2, places, qkv[:, :, heads:].transpose(1, 2))
             mixed = attend(qkv[:, :, :heads], keys[number], values[number], bias)
-            hidden = layer.output(mixed).add_(hidden)
+            hidden = layer.output(mixed if real is None else mixed[real]).add_(hidden)
             normalised = self._normalise(hidden, layer.mlp_norm)
             hidden = gated_mlp(normalised, layer.gate_up, layer.down).add_(hidden)
         return hidden, torch.cat([tapped[number] for number in taps], -1) if taps else None
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._head(self._normalise(hidden, self._norm))
+        return self._head(self._normalise(hidden, self._norm.to(hidden.dtype)))
 
     def _normalise(self, hidden: Tensor, weight: Tensor | None) -> Tensor:
-        return rms_norm(hidden, hidden.shape[-1:], weight, self._epsilon)
+        return rms_norm(hidden, hidden.shape[-1:], weight, self.epsilon)
 
 
 def _joined(*layers: nn.Linear) -> Linear:

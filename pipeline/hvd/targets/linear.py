@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from hvd.targets.compact import CompactLinear, fits_bfloat16, native_tile
+from hvd.native.compact import CompactLinear, fits_bfloat16
+from hvd.native.threads import native_lanes
 
 Linear = Callable[[Tensor], Tensor]
 
@@ -18,11 +19,11 @@ def side_by_side(weights: Sequence[Tensor], biases: Sequence[Tensor | None] = ()
     present = [bias.detach() for bias in biases if bias is not None]
     bias = torch.cat(present) if present else None
     if weights[0].is_cpu:
-        dtype, tile = weights[0].dtype, native_tile()
+        dtype, lanes = weights[0].dtype, native_lanes()
         # Where oneDNN takes bfloat16, the processor has instructions for it.
         is_native = dtype == torch.bfloat16 and _can_pack(dtype)
-        if tile and not is_native and all(map(fits_bfloat16, weights)):
-            return CompactLinear(torch.cat(weights), bias, tile)
+        if lanes and not is_native and all(map(fits_bfloat16, weights)):
+            return CompactLinear(torch.cat(weights), bias, lanes)
         if _can_pack(dtype):
             return _packed(torch.cat(weights), bias)
     if len(weights) == 1:

@@ -1,6 +1,7 @@
 """Chooses the fastest way to run a model that gives the stock model's logits."""
 
 import warnings
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -9,11 +10,15 @@ from hvd.targets.fixed import CudaGraphs, FixedTarget
 from hvd.targets.interface import Block, Drafts, Target
 from hvd.targets.lean import LeanTarget
 from hvd.targets.lean_model import LeanModel, is_supported
-from hvd.targets.stock import StockTarget, evaluating
+from hvd.targets.masked import MaskedTarget, takes_masks
+from hvd.targets.native import NativeTarget, runs_natively
+from hvd.targets.stock import OwnPass, StockTarget, evaluating
 from hvd.tree import Tree
 
 # The error allowed, as a share of the logits' spread.
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15}
+# How a model says that it takes no such mask, or that its cache cannot roll back.
+_REFUSALS = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
 @torch.inference_mode()
@@ -27,38 +32,37 @@ def make_target(model: Any) -> Target:
             f"The fast path disagrees with this {name}; using the model's own forward pass.",
             stacklevel=2,
         )
-    stock = StockTarget(model)
-    if stock.drafts == Drafts.TREES and not _handles_trees(stock, model):
-        stock.drafts = Drafts.CHAINS
-    if stock.drafts == Drafts.NONE:
-        warnings.warn(f"{name} cannot roll back its state, so nothing is drafted.", stacklevel=2)
-    return stock
+    own_pass = OwnPass(model)
+    with suppress(*_REFUSALS):
+        if takes_masks(own_pass) and agrees_with_stock(MaskedTarget(model), model):
+            return MaskedTarget(model)
+    with suppress(*_REFUSALS):
+        if own_pass.only_attends or agrees_with_stock(StockTarget(model), model):
+            return StockTarget(model)
+    warnings.warn(f"{name} cannot roll back its state, so nothing is drafted.", stacklevel=2)
+    return StockTarget(model, Drafts.NONE)
 
 
-def _lean_target(model: LeanModel) -> LeanTarget:
+def _lean_target(model: LeanModel) -> Target:
     if model.device.type == "cuda":
         return FixedTarget(model, CudaGraphs(model.device))
-    return LeanTarget(model)
-
-
-def _handles_trees(stock: StockTarget, model: Any) -> bool:
-    try:
-        return agrees_with_stock(stock, model)
-    except (RuntimeError, ValueError):  # it takes no mask of four dimensions
-        return False
+    return NativeTarget(model) if runs_natively(model) else LeanTarget(model)
 
 
 def agrees_with_stock(target: Target, model: Any) -> bool:
-    """Verify a tree, keep its second branch, go on, and compare with one plain pass."""
+    """Verify a draft, keep a part of it, go on, and compare with one plain pass."""
     vocabulary = model.get_input_embeddings().weight.shape[0]
     *prompt, root, wrong, first, second, last = (
         vocabulary * step // 11 % vocabulary for step in range(1, 11)
     )
+    tree, path = Tree([root, wrong, first, wrong, second], [-1, 0, 0, 1, 2]), [0, 2, 4]
+    if target.drafts == Drafts.CHAINS:
+        tree, path = Tree.chain(root, [first, second, wrong, wrong]), [0, 1, 2]
     session = target.open(1, 16)
-    tree = Tree([root, wrong, first, wrong, second], [-1, 0, 0, 1, 2])
-    on_path = session.verify([Block(prompt, tree)]).logits[[0, 2, 4]]
-    session.keep([[0, 2, 4]])
-    ours = torch.cat([on_path, session.verify([Block([], Tree.chain(last))]).logits]).float()
+    on_path = session.verify({0: Block(prompt, tree)})[0].logits[path]
+    session.keep(0, path)
+    after = session.verify({0: Block([], Tree.chain(last, [wrong]))})[0].logits[:1]
+    ours = torch.cat([on_path, after]).float()
 
     plain = torch.tensor([[*prompt, root, first, second, last]], device=target.device)
     with evaluating(model):

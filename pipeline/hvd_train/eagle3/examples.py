@@ -10,7 +10,6 @@ from torch import Tensor
 
 from hvd.models import Model
 from hvd.targets.interface import Block
-from hvd.tree import Tree
 from hvd_train.corpus import read_requests, whole_prompts
 from hvd_train.tables import TRACES, arrays, shards
 
@@ -74,10 +73,9 @@ class Features:
         device = self._model.target.device
         if example.features is not None:
             return example.features.to(device)
-        *unseen, last = example.tokens[:-2].tolist()
         with torch.inference_mode(), torch.autocast(device.type, enabled=False):
             session = self._model.target.open(1, len(example.tokens), self._layers)
-            hidden = session.verify([Block(unseen, Tree.chain(last))]).hidden
+            hidden = session.verify({0: Block.of(example.tokens[:-2].tolist())})[0].hidden
         assert hidden is not None
         features = hidden.to(torch.bfloat16, copy=True)
         if features.nbytes <= self._free_bytes:

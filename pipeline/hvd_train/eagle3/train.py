@@ -10,11 +10,12 @@ from torch import Tensor
 
 from hvd.drafters.eagle3.config import FORMAT_KEY, FORMAT_VERSION, HeadConfig, default_layers
 from hvd.errors import HVDError
+from hvd.files import atomic_file
 from hvd.models import Model
 from hvd_train.config import Config
 from hvd_train.eagle3.examples import Batches, Example, Features, draft_vocabulary, read_examples
 from hvd_train.eagle3.module import HeadTraining
-from hvd_train.files import atomic_file, write_json
+from hvd_train.files import write_json
 from hvd_train.progress import Advance, note, progress
 from hvd_train.target import portable_name, stock_model
 from hvd_train.trainer import make_trainer

@@ -1,12 +1,15 @@
 """Grows EAGLE3's dynamic tree, catching up with the committed tokens only when asked to draft."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from hvd.drafters.eagle3.head import Head
+from hvd.request import Request
+from hvd.successors import Successors
 from hvd.targets.interface import Block, Scores, to_device
 from hvd.targets.layers import attend, attention_bias
 from hvd.tree import Tree
@@ -20,8 +23,24 @@ class Eagle3:
     depth: int  # passes after the first, so nodes lie up to one level deeper
     top_k: int
 
-    def open(self, remember: bool) -> "Eagle3Drafting":
-        return Eagle3Drafting(self)
+    def open(self, rows: int, successors: Successors, learns: bool) -> "Eagle3Rows":
+        return Eagle3Rows([Eagle3Drafting(self) for _ in range(rows)])
+
+
+@dataclass(frozen=True)
+class Eagle3Rows:
+    """The head runs for one request at a time."""
+
+    rows: Sequence["Eagle3Drafting"]
+
+    def start(self, row: int, shared: int) -> None:
+        self.rows[row].cut(shared)
+
+    def propose(self, requests: Mapping[int, Request]) -> dict[int, Tree]:
+        return {row: self.rows[row].propose(r.tokens, r.room) for row, r in requests.items()}
+
+    def observe(self, row: int, block: Block, scores: Scores, path: Sequence[int]) -> None:
+        self.rows[row].observe(block, scores, path)
 
 
 class Eagle3Drafting:
@@ -39,6 +58,12 @@ class Eagle3Drafting:
         self._waiting: list[Tensor] = []  # features that have no row yet
         self._memory = torch.empty(0)
 
+    def cut(self, length: int) -> None:
+        """Keep the features of the first tokens only."""
+        self.committed = min(self.committed, length)
+        waiting = length - self.committed
+        self._waiting = [torch.cat(self._waiting)[:waiting]] if waiting else []
+
     def observe(self, block: Block, scores: Scores, path: Sequence[int]) -> None:
         assert scores.hidden is not None
         unseen = len(block.unseen)
@@ -46,10 +71,12 @@ class Eagle3Drafting:
         self._waiting.append(scores.hidden.index_select(0, to_device(rows, self._device)))
 
     def propose(self, tokens: Sequence[int], max_depth: int) -> Tree:
-        if not self._waiting:  # the target has not read the prompt yet
+        known = self.committed + sum(map(len, self._waiting))
+        # At first the target has not read the prompt.
+        if not self._waiting or known < len(tokens) - 1 or max_depth < 1:
             return Tree.chain(tokens[-1])
-        drafted, parents, _ = self.grow(*self.catch_up(tokens), max_depth)
-        return Tree([tokens[-1], *drafted], [-1, *parents], "drafter")
+        drafted, parents, sums = self.grow(*self.catch_up(tokens), max_depth)
+        return Tree([tokens[-1], *drafted], [-1, *parents], "drafter", [1.0, *map(math.exp, sums)])
 
     def catch_up(self, tokens: Sequence[int]) -> tuple[Tensor, Tensor]:
         """Returns the last row's logits and state. Earlier rows need only keys and values."""

@@ -1,0 +1,1 @@
+"""The forward pass as machine code, for x86 processors. numba compiles it on first use."""

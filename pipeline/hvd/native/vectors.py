@@ -1,0 +1,183 @@
+"""Vectors of 16 floats for kernels, and raw memory.
+
+A *place* is an address divided by 4, so that the next float is at the next place. Nothing here is
+checked: callers answer for every place.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.core.datamodel.models import PrimitiveModel
+from numba.extending import intrinsic, overload, register_model
+
+from hvd.jit import kernel
+
+WIDTH = 16
+FLOAT, WORD = ir.FloatType(), ir.IntType(32)
+_FLOATS, _WORDS = ir.VectorType(FLOAT, WIDTH), ir.VectorType(WORD, WIDTH)
+
+Vector = Any
+
+
+class _VectorType(types.Type):
+    def __init__(self) -> None:
+        super().__init__("HVDVector")  # type: ignore[no-untyped-call]
+
+
+class _VectorModel(PrimitiveModel):
+    def __init__(self, manager: Any, kind: Any) -> None:
+        super().__init__(manager, kind, _FLOATS)
+
+
+register_model(_VectorType)(_VectorModel)
+_VECTOR, _INT = _VectorType(), types.int64
+
+
+def instruction(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Makes a function that kernels can call out of one that emits LLVM code."""
+
+    def define(emit: Callable[..., Any]) -> Any:
+        def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            values = cgutils.unpack_tuple(builder, arguments[0])
+            triples = zip(values, signature.args[0], parameters, strict=True)
+            return emit(builder, *(context.cast(builder, *triple) for triple in triples))
+
+        def typed(typing: Any, *given: Any) -> Any:
+            return result(types.StarArgTuple.from_types(given)), lower
+
+        return intrinsic(typed)
+
+    return define
+
+
+def pointer(builder: Any, place: Any, kind: Any) -> Any:
+    return builder.inttoptr(builder.shl(place, place.type(2)), kind.as_pointer())
+
+
+def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+def broadcast(builder: Any, value: Any, lanes: int) -> Any:
+    first = builder.insert_element(ir.VectorType(FLOAT, lanes)(None), value, WORD(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(WORD, lanes)(None))
+
+
+@instruction(types.float32, _INT)
+def read(builder: Any, place: Any) -> Any:
+    return builder.load(pointer(builder, place, FLOAT))
+
+
+@instruction(types.void, _INT, types.float32)
+def write(builder: Any, place: Any, value: Any) -> None:
+    builder.store(value, pointer(builder, place, FLOAT))
+
+
+@instruction(_VECTOR, _INT)
+def load(builder: Any, place: Any) -> Any:
+    return builder.load(pointer(builder, place, _FLOATS), align=4)
+
+
+@instruction(types.void, _INT, _VECTOR)
+def store(builder: Any, place: Any, vector: Any) -> None:
+    builder.store(vector, pointer(builder, place, _FLOATS), align=4)
+
+
+def _typed_record(typing: Any, dtype: Any, place: Any, index: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        first = pointer(builder, arguments[1], context.get_data_type(dtype.dtype))
+        return builder.gep(first, [arguments[2]])
+
+    return dtype.dtype(dtype, _INT, _INT), lower
+
+
+record: Any = intrinsic(_typed_record)  # (dtype, place, index): an element of a structured array
+
+
+@instruction(_INT, _INT)
+def claim(builder: Any, counter: Any) -> Any:
+    """The next number of a counter that threads share."""
+    taken = builder.atomic_rmw("add", pointer(builder, counter, WORD), WORD(1), "monotonic")
+    return builder.sext(taken, counter.type)
+
+
+@instruction(types.void, _INT)
+def run(builder: Any, function: Any) -> None:
+    """Calls a C function without arguments, given by its address."""
+    builder.call(builder.inttoptr(function, ir.FunctionType(ir.VoidType(), []).as_pointer()), [])
+
+
+@instruction(_VECTOR, types.float32)
+def splat(builder: Any, value: Any) -> Any:
+    return broadcast(builder, value, WIDTH)
+
+
+@instruction(types.float32, _VECTOR)
+def total(builder: Any, vector: Any) -> Any:
+    return call(builder, f"llvm.vector.reduce.fadd.v{WIDTH}f32", FLOAT, FLOAT(0), vector)
+
+
+@instruction(_VECTOR, _VECTOR, _VECTOR)
+def larger(builder: Any, left: Any, right: Any) -> Any:
+    """`right` where either is not a number."""
+    return builder.select(builder.fcmp_ordered(">", left, right), left, right)
+
+
+@instruction(types.boolean, _VECTOR, _VECTOR)
+def any_above(builder: Any, left: Any, right: Any) -> Any:
+    above = builder.bitcast(builder.fcmp_ordered(">", left, right), ir.IntType(WIDTH))
+    return builder.icmp_unsigned("!=", above, above.type(0))
+
+
+@instruction(_VECTOR, _VECTOR, _VECTOR, _VECTOR)
+def fused(builder: Any, left: Any, right: Any, addend: Any) -> Any:
+    return call(builder, f"llvm.fmuladd.v{WIDTH}f32", _FLOATS, left, right, addend)
+
+
+@instruction(_VECTOR, _VECTOR)
+def _as_exponent(builder: Any, vector: Any) -> Any:
+    """Moves each float's lowest bits into its exponent."""
+    words = builder.shl(builder.bitcast(vector, _WORDS), _WORDS([23] * WIDTH))
+    return builder.bitcast(words, _FLOATS)
+
+
+def _define_operator(function: Any, name: str) -> None:
+    def emit(builder: Any, left: Any, right: Any) -> Any:
+        return getattr(builder, name)(left, right)
+
+    apply = instruction(_VECTOR, _VECTOR, _VECTOR)(emit)
+
+    def choose(left: Any, right: Any) -> Any:
+        return (lambda left, right: apply(left, right)) if left == right == _VECTOR else None
+
+    overload(function, strict=False)(choose)
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")
+
+_LN2 = math.log(2)
+_LN2_HEAD = round(_LN2 * 512) / 512  # short, so that its multiples are exact
+_ROUNDER = 1.5 * 2**23 + 127  # added to a float, it leaves a biased exponent in the lowest bits
+_SERIES = tuple(1 / math.factorial(power) for power in range(6, -1, -1))
+
+
+@kernel
+def exp(powers: Vector) -> Vector:
+    """Within a rounding or two. It is exactly 0 from -88 down, and saturates at 88."""
+    powers = larger(splat(-88.0), powers)
+    powers = splat(0.0) - larger(splat(-88.0), splat(0.0) - powers)
+    rounded = fused(powers, splat(1 / _LN2), splat(_ROUNDER))
+    twos = rounded - splat(_ROUNDER)
+    rest = fused(twos, splat(_LN2_HEAD - _LN2), fused(twos, splat(-_LN2_HEAD), powers))
+    series = splat(1 / 5040)
+    for coefficient in _SERIES:
+        series = fused(series, rest, splat(coefficient))
+    return series * _as_exponent(rounded)

@@ -1,0 +1,155 @@
+"""Verification on the lean model as one call of machine code, in float32 whatever its dtype."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hvd.native import forward
+from hvd.native.attention import scratch_size
+from hvd.native.compact import CompactLinear
+from hvd.native.job import JOB, LAYER, QUERIES, ROW
+from hvd.native.threads import barrier_address, on_all_threads, place
+from hvd.targets.interface import Block, Drafts, Scores, Session
+from hvd.targets.lean_model import Layer, LeanModel
+from hvd.targets.slots import SlotSession, by_row, tree_rows
+
+_ALIGNMENT = 32  # the widest panel, and two vectors for the halves of a rotation
+
+
+def runs_natively(model: LeanModel) -> bool:
+    layers = [linear for layer in model.layers for linear in _matrices(layer)]
+    compact = [linear for linear in layers if isinstance(linear, CompactLinear)]
+    depths = [linear.matrix[2] for linear in compact]
+    return layers == compact and not any(size % _ALIGNMENT for size in (*depths, model.head_dim))
+
+
+class NativeTarget:
+    drafts = Drafts.TREES
+    batches = True
+
+    def __init__(self, model: LeanModel) -> None:
+        self.model = model
+        self.device = model.device
+        self._norms = [
+            [None if norm is None else norm.float().contiguous() for norm in norms]
+            for norms in ((x.attention_norm, x.qk_norm, x.mlp_norm) for x in model.layers)
+        ]
+        records = [
+            (
+                *(m.matrix for m in _matrices(layer) if isinstance(m, CompactLinear)),
+                *map(place, norms),
+            )
+            for layer, norms in zip(model.layers, self._norms, strict=True)
+        ]
+        self._layers = np.array(records, LAYER)
+        first = self._layers[0]
+        self._lanes = int(first["qkv"]["lanes"])
+        self._widest = max(int(first[name]["width"]) for name in ("qkv", "output", "gate_up"))
+
+    def open(self, rows: int, tokens: int, taps: Sequence[int] = ()) -> Session:
+        return NativeSession(self, rows, tokens, taps)
+
+    def new_memory(self, tokens: int) -> Tensor:
+        model = self.model
+        return _floats(len(model.layers), 2 * model.kv_heads, tokens, model.head_dim)
+
+    def run(
+        self, blocks: Sequence[tuple[Block, int, Tensor]], taps: Sequence[int]
+    ) -> tuple[Tensor, Tensor]:
+        """Each block with its start and memory. Returns the last and the tapped hidden states."""
+        model, threads = self.model, torch.get_num_threads()
+        rows, queries = self._describe(blocks)
+        tokens = torch.tensor([token for block, _, _ in blocks for token in block.tokens])
+        positions = [start + depth for block, start, _ in blocks for depth in block.depths]
+        angles = torch.tensor(positions, dtype=torch.float32)[:, None] * model.frequencies
+        hidden = model.embedding[tokens].float()
+        scratch = scratch_size(model.head_dim, self._lanes, int(rows["slot"].max()) + 1)
+        tensors = {
+            "hidden": hidden,
+            "rotation": torch.cat([angles.cos(), angles.sin()], 1).mul_(model.rotation_scale),
+            "narrow": _floats(len(rows) * self._widest),
+            "wide": _floats(len(rows) * self._widest),
+            "taps": torch.tensor(taps, dtype=torch.int64),
+            "tapped": _floats(len(rows), len(taps) * hidden.shape[1]),
+            "scratch": _floats(threads, scratch),
+            "zeros": _floats(_ALIGNMENT).zero_(),
+            "counters": torch.zeros(len(self._layers) * forward.STEPS + 1, dtype=torch.int32),
+        }
+        fields = {name: place(tensor) for name, tensor in tensors.items()} | {
+            "layers": place(self._layers),
+            "layer_count": len(self._layers),
+            "rows": place(rows),
+            "row_count": len(rows),
+            "queries": place(queries),
+            "query_count": len(queries),
+            "tap_count": len(taps),
+            "size": hidden.shape[1],
+            "heads": model.heads,
+            "kv_heads": model.kv_heads,
+            "dim": model.head_dim,
+            "lanes": self._lanes,
+            "epsilon": model.epsilon,
+            "scratch_size": scratch,
+            "barrier": barrier_address(),
+        }
+        job = np.array(tuple(fields[name] for name in JOB.names or ()), JOB)
+        on_all_threads(forward.work, job, threads)
+        return hidden.add_(tensors["wide"][: hidden.numel()].view_as(hidden)), tensors["tapped"]
+
+    def _describe(self, blocks: Sequence[tuple[Block, int, Tensor]]) -> tuple[np.ndarray, ...]:
+        group, panel = self.model.heads // self.model.kv_heads, 2 * self._lanes
+        rows: list[tuple[int, ...]] = []
+        queries = []
+        for block, start, memory in blocks:
+            first, unseen = len(rows), len(block.unseen)
+            parents = [0] * unseen + [first + unseen + parent for parent in block.tree.parents]
+            where = place(memory), memory.shape[2]
+            for index, parent in enumerate(parents):
+                rows.append((*where, start + index, start + min(index, unseen) + 1, parent))
+            for query in range(first * group, len(rows) * group, panel):
+                queries.append((query, min(panel, len(rows) * group - query)))
+        return np.array(rows, ROW), np.array(queries, QUERIES)
+
+
+class NativeSession(SlotSession):
+    """Nothing is padded: each row has its own memory, and none past a block's end is read."""
+
+    def __init__(self, target: NativeTarget, rows: int, tokens: int, taps: Sequence[int]) -> None:
+        super().__init__(rows)
+        self._memories = [target.new_memory(0)] * rows
+        self._expected = tokens
+        self._target = target
+        self._taps = taps
+
+    def _memory_of(self, row: int) -> Sequence[Tensor]:
+        return [self._memories[row]]
+
+    def _forget_from(self, row: int, position: int) -> None:
+        pass
+
+    def _score(self, blocks: Mapping[int, Block]) -> dict[int, Scores]:
+        model = self._target.model
+        hidden, tapped = self._target.run(
+            [(block, self.lengths[row], self._room(row, block)) for row, block in blocks.items()],
+            self._taps,
+        )
+        logits = model.logits(tree_rows(hidden, blocks))
+        return by_row(logits, tapped.to(model.dtype) if self._taps else None, blocks)
+
+    def _room(self, row: int, block: Block) -> Tensor:
+        old, length = self._memories[row], self.lengths[row]
+        if length + len(block) > old.shape[2]:
+            tokens = max(length + len(block), self._expected, old.shape[2] * 3 // 2)
+            self._memories[row] = self._target.new_memory(tokens)
+            self._memories[row][:, :, :length] = old[:, :, :length]
+        return self._memories[row]
+
+
+def _matrices(layer: Layer) -> tuple[object, ...]:
+    return layer.qkv, layer.output, layer.gate_up, layer.down
+
+
+def _floats(*shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.float32, device="cpu")

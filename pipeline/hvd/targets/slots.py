@@ -1,0 +1,129 @@
+"""Sessions that store keys and values by position, so that rollback moves a length."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hvd.targets.interface import Block, Scores, to_device
+
+PROMPT_CHUNK = 512  # bounds the mask and the activations of a long prompt
+_MOST_UNSEEN = 16  # in a shared pass; prompts differ too much in length to be padded to one
+
+
+class SlotSession(ABC):
+    """A row's memory is valid up to its length, and past it holds the last block."""
+
+    def __init__(self, rows: int) -> None:
+        self.lengths = [0] * rows
+
+    @abstractmethod
+    def _memory_of(self, row: int) -> Sequence[Tensor]:
+        """Views whose last dimension but one is the position. The last layer comes last."""
+
+    @abstractmethod
+    def _score(self, blocks: Mapping[int, Block]) -> dict[int, Scores]:
+        """One pass. It may scribble past the length of any row between those of `blocks`."""
+
+    def verify(self, blocks: Mapping[int, Block]) -> dict[int, Scores]:
+        short = {row: block for row, block in blocks.items() if len(block.unseen) <= _MOST_UNSEEN}
+        scores = self._run(short) if short else {}
+        return {row: scores.get(row) or self._run_long(row, blocks[row]) for row in blocks}
+
+    def keep(self, row: int, path: Sequence[int]) -> None:
+        root = self.lengths[row]
+        if path[-1] >= len(path):
+            for memory in self._memory_of(row):
+                tree = memory[..., root : root + path[-1] + 1, :]
+                tree[..., : len(path), :] = tree.index_select(-2, to_device(path, memory.device))
+        self.lengths[row] += len(path)
+
+    def rewind(self, row: int, tokens: int) -> None:
+        self.lengths[row] -= tokens
+
+    def restart(self, row: int, shared: int = 0) -> None:
+        # An overflow spoils all of its pass, and even a masked NaN would reach the next sequence.
+        # Wherever it began, it shows in the last layer.
+        if shared and not self._memory_of(row)[-1][-1, ..., :shared, :].isfinite().all():
+            shared = 0
+        self._forget_from(row, shared)
+        self.lengths[row] = shared
+
+    def _forget_from(self, row: int, position: int) -> None:
+        for memory in self._memory_of(row):
+            memory[..., position:, :].zero_()
+
+    def _run(self, blocks: Mapping[int, Block]) -> dict[int, Scores]:
+        scores = self._score(blocks)
+        for row, block in blocks.items():
+            self.lengths[row] += len(block.unseen)
+        return scores
+
+    def _run_long(self, row: int, block: Block) -> Scores:
+        unseen, tapped = block.unseen, []
+        while len(unseen) > PROMPT_CHUNK:
+            tapped.append(self._run({row: Block.of(unseen[:PROMPT_CHUNK])})[row].hidden)
+            self.lengths[row] += 1
+            unseen = unseen[PROMPT_CHUNK:]
+        logits, hidden = self._run({row: Block(unseen, block.tree)})[row]
+        parts = [part for part in (*tapped, hidden) if part is not None]
+        return Scores(logits, torch.cat(parts) if parts else None)
+
+
+class Inputs(NamedTuple):
+    """One pass over [batch, tokens]. All of it is tensors, so a CUDA graph can replay it."""
+
+    tokens: Tensor
+    positions: Tensor
+    ancestry: Tensor  # [batch, tokens, tokens]: which of these tokens each one attends to
+    starts: Tensor  # [batch, 1]: tokens already stored, and so where these are written
+
+    def to(self, device: torch.device) -> "Inputs":
+        return Inputs(*(part.to(device, non_blocking=True) for part in self))
+
+    @property
+    def slots(self) -> Tensor:
+        return self.starts + torch.arange(self.tokens.shape[1], device=self.starts.device)
+
+    def visible(self, span: int) -> Tensor:
+        """[batch, tokens, span]"""
+        width = self.tokens.shape[1]
+        stored = torch.arange(span, device=self.starts.device) < self.starts
+        places = self.slots[:, None].expand(-1, width, -1)
+        return stored[:, None].repeat(1, width, 1).scatter_(2, places, self.ancestry)
+
+
+def pad_blocks(blocks: Sequence[Block | None], starts: Sequence[int], width: int) -> Inputs:
+    """On the host. Padding attends to itself, and no real token attends to it."""
+    tokens = np.zeros((len(blocks), width), np.int64)
+    positions = np.zeros_like(tokens)
+    ancestry = np.tile(np.eye(width, dtype=np.bool_), (len(blocks), 1, 1))
+    for row, (block, start) in enumerate(zip(blocks, starts, strict=True)):
+        if block:
+            tokens[row, : len(block)] = block.tokens
+            positions[row, : len(block)] = np.add(block.depths, start)
+            if len(block) > 1:
+                ancestry[row, : len(block), : len(block)] = block.ancestry()
+    parts = (tokens, positions, ancestry, np.array(starts, np.int64)[:, None])
+    return Inputs(*(torch.from_numpy(part) for part in parts))
+
+
+def tree_rows(hidden: Tensor, blocks: Mapping[int, Block]) -> Tensor:
+    """From a row for each token of the blocks to a row for each node of their trees."""
+    if not any(block.unseen for block in blocks.values()):
+        return hidden
+    parts = zip(hidden.split([len(b) for b in blocks.values()]), blocks.values(), strict=True)
+    return torch.cat([rows[len(block.unseen) :] for rows, block in parts])
+
+
+def by_row(logits: Tensor, tapped: Tensor | None, blocks: Mapping[int, Block]) -> dict[int, Scores]:
+    """Cuts the scores of a pass into its blocks'."""
+    scores, node, token = {}, 0, 0
+    for row, block in blocks.items():
+        hidden = None if tapped is None else tapped[token : token + len(block)]
+        scores[row] = Scores(logits[node : node + len(block.tree)], hidden)
+        node, token = node + len(block.tree), token + len(block)
+    return scores

@@ -1,0 +1,35 @@
+"""A drafter that knows the answer, or a wrong one."""
+
+from hvd import Decoder
+from hvd.tree import Tree
+
+
+class Scripted:
+    """It always proposes the next 8 tokens of a script."""
+
+    taps = ()
+
+    def __init__(self, prompt, script):
+        self.whole = prompt + script
+
+    def open(self, rows, successors, learns):
+        return self
+
+    def start(self, row, shared):
+        pass
+
+    def propose(self, requests):
+        return {row: self._chain(request) for row, request in requests.items()}
+
+    def observe(self, row, block, scores, path):
+        pass
+
+    def _chain(self, request):
+        draft = self.whole[len(request.tokens) :][: min(8, request.room)]
+        return Tree.chain(request.tokens[-1], draft, "drafter", [1.0] * len(draft))
+
+
+def scripted(model, prompt, script, tokenizer=None):
+    decoder = Decoder(model, tokenizer, method="drafter")
+    decoder._engine.fallback = Scripted(prompt, script)
+    return decoder
