@@ -15,12 +15,14 @@ import typer
 from transformers import AutoModelForCausalLM, Qwen3Config
 
 from hvd.commands import command
-from hvd.decoder import build_engine, run_request
 from hvd.drafters.eagle3.head import weight_shapes
+from hvd.engine import Engine
 from hvd.errors import HVDError
 from hvd.loading import DTYPES, pick_device
+from hvd.logits import best_tokens
 from hvd.models import Model
 from hvd.policies import make_policy
+from hvd.settings import DraftSettings
 from hvd.targets.fixed import WIDTHS, FixedTarget
 from hvd.targets.interface import Block
 from hvd.targets.lean import LeanTarget
@@ -28,7 +30,7 @@ from hvd.targets.stock import StockTarget
 from hvd.tree import Tree
 from hvd_train.eagle3.train import head_config, save_head
 from hvd_train.exactness import Exactness
-from hvd_train.timing import machine
+from hvd_train.timing import machine, run_request
 from interleaving import interleave, print_table
 
 QWEN3_8B = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36}
@@ -45,9 +47,9 @@ def random_head(stock, folder):
 
 
 def one_pass(session, width):
-    session.verify([Block([], Tree.chain(1, [1] * (width - 1)))]).logits.argmax(-1).tolist()
-    session.keep([[0]])
-    session.rewind(1)
+    best_tokens(session.verify({0: Block([], Tree.chain(1, [1] * (width - 1)))})[0].logits)
+    session.keep(0, [0])
+    session.rewind(0, 1)
 
 
 @torch.inference_mode()
@@ -55,8 +57,8 @@ def time_passes(targets, prompt):
     contenders = {}
     for name, target in targets.items():
         session = target.open(1, len(prompt) + WIDTHS[-1])
-        session.verify([Block(prompt[:-1], Tree.chain(prompt[-1]))])
-        session.keep([[0]])
+        session.verify({0: Block.of(prompt)})
+        session.keep(0, [0])
         contenders[name] = partial(one_pass, session)
     rows = []
     for width in WIDTHS:
@@ -69,7 +71,9 @@ def check_methods(stock, engine, prompt):
     """Random weights accept few drafts, so this shows a cycle's cost and not a speed-up."""
     methods = ("greedy", "drafter", "suffix", "frequency_hybrid")
     contenders = {
-        name: partial(run_request, engine, prompt, policy=make_policy(name, None), remember=False)
+        name: partial(
+            run_request, engine, prompt, policy=make_policy(name, None), memory=engine.new_memory()
+        )
         for name in methods
     }
     _, results = interleave(contenders, [64, 64])  # the first round captures the graphs
@@ -102,7 +106,7 @@ def main(dtype: str = "float16", context: int = 1500, tiny: bool = False):
         {"stock": StockTarget(stock), "lean": LeanTarget(lean), "graphs": model.target}, prompt
     )
     with tempfile.TemporaryDirectory() as folder:
-        engine = build_engine(model, None, None, random_head(stock, Path(folder)))
+        engine = Engine(model, drafter=DraftSettings(model=str(random_head(stock, Path(folder)))))
     check_methods(stock, engine, prompt)
     if model.target.capture is None:
         raise HVDError("A CUDA graph failed; see the warning above.")

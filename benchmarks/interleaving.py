@@ -1,8 +1,8 @@
 """What the benchmarks share: contenders take turns, so a slow moment hits them all alike."""
 
-import statistics
 import time
 
+import numpy as np
 import torch
 from rich import box
 from rich.console import Console
@@ -34,14 +34,14 @@ def _wait_for_gpu():
 
 
 def ratio(seconds, name, baseline):
-    """The speed-up over all cases, and the quartiles of the cases' own speed-ups."""
+    """The median of the cases' speed-ups, and their quartiles."""
     each = [theirs / ours for ours, theirs in zip(seconds[name], seconds[baseline], strict=True)]
-    low, _, high = statistics.quantiles(each, n=4, method="inclusive")
-    return f"{sum(seconds[baseline]) / sum(seconds[name]):.2f}x ({low:.2f}-{high:.2f})"
+    low, middle, high = np.quantile(each, [0.25, 0.5, 0.75])
+    return f"{middle:.2f}x ({low:.2f}-{high:.2f})"
 
 
 def print_table(titles, rows):
     table = Table(*titles, box=box.MARKDOWN)
     for row in rows:
         table.add_row(*map(str, row))
-    Console(width=200, markup=False).print(table)
+    Console(width=260, markup=False).print(table)

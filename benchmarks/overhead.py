@@ -15,13 +15,12 @@ from unittest.mock import patch
 import numpy as np
 import typer
 
-from hvd import Decoder
+from finished_run import FinishedRun
 from hvd.allocator import Allocation
 from hvd.cache.suffix_cache import Lookup
 from hvd.commands import command
 from hvd.policies import make_policy
-from hvd.predictor import Predictor
-from hvd_train.corpus import read_traces, sample_traces
+from hvd.request import Request
 
 BINS = 10
 
@@ -46,7 +45,8 @@ def drafting_seconds(engine, policy, prompts, max_new_tokens):
         patches.enter_context(patch.object(Lookup, "draft", property(timed(Lookup.draft.fget))))
         for prompt in prompts:
             started = None
-            for _ in engine.decode(prompt, max_new_tokens, policy, remember=False):
+            request = Request(list(prompt), engine.model.rules_for(prompt, max_new_tokens))
+            for _ in engine.decode([request], policy, engine.new_memory()):
                 if started:
                     cycles.append((spent[0], time.perf_counter() - started))
                 spent[0], started = 0.0, time.perf_counter()
@@ -67,19 +67,17 @@ def calibration_error(verified):
     return np.abs(np.bincount(bins, predicted - accepted)).sum() / len(bins), len(bins)
 
 
-def main(run: Path, prompts_per_workload: int = 2, max_new_tokens: int = 128):
-    engine, predictor = (
-        Decoder.from_pretrained(run / "export")._engine,
-        Predictor.load(run / "export"),
-    )
-    prompts = [ids for _, ids in sample_traces(read_traces(run), "test", prompts_per_workload)]
+def main(run: Path, prompts_per_workload: int = 3, max_new_tokens: int = 128):
+    finished = FinishedRun(run)
+    engine, predictor = finished.engine, finished.predictor
+    prompts = [ids for _, ids in finished.samples("test", prompts_per_workload)]
     verified, observe = [], Allocation.observe
 
-    def recording(self, block, scores, path):
+    def recording(self, row, block, scores, path):
         verified.append((block.tree, path))
-        observe(self, block, scores, path)
+        observe(self, row, block, scores, path)
 
-    for method in predictor.methods:
+    for method in ("hvd", "hvd_tree"):
         policy = make_policy(method, predictor)
         drafting_seconds(engine, policy, prompts[:1], max_new_tokens)  # loads the kernels
         verified.clear()

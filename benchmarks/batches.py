@@ -1,0 +1,109 @@
+"""Compares plain batched decoding with fixed-length speculation, sv and hvd_tree, by batch size.
+
+python benchmarks/batches.py artifacts/smollm2_360m
+
+The bundle needs export.sv. Times include the prompts and all small models.
+"""
+
+import copy
+import statistics
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import typer
+
+from finished_run import FinishedRun
+from hvd.commands import command
+from hvd.policies import Policy, make_policy
+from hvd.request import Request
+from hvd.results import result_of
+from interleaving import print_table
+
+LENGTHS = (1, 2, 3, 4, 5)
+
+
+def contenders(run):
+    engine = run.engine
+    found = {"plain": (engine, Policy())}
+    for length in LENGTHS:
+        fixed = copy.copy(engine)
+        fixed.fallback = replace(engine.verifier.drafter, draft_tokens=length)
+        found[f"fixed {length}"] = fixed, Policy(drafter="fallback")
+    engine.drafter("allocator")
+    return found | {name: (engine, make_policy(name, run.predictor)) for name in ("sv", "hvd_tree")}
+
+
+def race(entrants, prompts, most, rows):
+    """They take turns by the pass, always the one with the fewest tokens, so drift hits all."""
+    requests, passes, seconds = {}, {}, dict.fromkeys(entrants, 0.0)
+    for name, (engine, policy) in entrants.items():
+        requests[name] = [Request(list(ids), engine.model.rules_for(ids, most)) for ids in prompts]
+        passes[name] = engine.decode(requests[name], policy, engine.new_memory(), rows)
+    while passes:
+        name = min(passes, key=lambda name: sum(len(r.tokens) for r in requests[name]))
+        started = time.perf_counter()
+        if next(passes[name], StopIteration) is StopIteration:
+            del passes[name]
+        seconds[name] += time.perf_counter() - started
+    return seconds, {name: list(map(result_of, requests[name])) for name in entrants}
+
+
+def best_length(entrants, prompts, most, rows):
+    """From 1 up, for as long as a longer draft is faster."""
+    best = 1
+    while best < LENGTHS[-1]:
+        pair = [f"fixed {length}" for length in (best, best + 1)]
+        seconds, _ = race({name: entrants[name] for name in pair}, prompts, most, rows)
+        if seconds[pair[1]] >= seconds[pair[0]]:
+            break
+        best += 1
+    return f"fixed {best}"
+
+
+def main(
+    run: Path,
+    sizes: str = "1,4,16,32,80",
+    workloads: str = "editeval,mbpp,mt_bench,bfcl",
+    max_new_tokens: int = 64,
+    least_prompts: int = 8,
+    model: str | None = None,
+):
+    finished = FinishedRun(run, model)
+    entrants = contenders(finished)
+    tests, tuning = (
+        [ids for _, ids in finished.samples(split, 1000, workloads.split(","))]
+        for split in ("test", "validation")
+    )
+    race(entrants, [[1, 2, 3]] * 2, 4, 2)
+    print(f"{finished}, up to {max_new_tokens} new tokens")
+    for size in map(int, sizes.split(",")):
+        prompts = tests[: max(size, least_prompts)]
+        # The prompt's pass is the same at every length, so tuning keeps just its end.
+        trial = [(tuning * size)[n][-16:] if size > 4 else tuning[n] for n in range(max(2, size))]
+        best = best_length(entrants, trial, 12 if size > 4 else 32, size)
+        names = dict.fromkeys(["plain", "fixed 5", best, "sv", "hvd_tree"])
+        seconds, results = race({n: entrants[n] for n in names}, prompts, max_new_tokens, size)
+        rows = []
+        for name, found in results.items():
+            drafted, accepted = (
+                sum(getattr(result.stats, key) for result in found)
+                for key in ("drafted", "accepted")
+            )
+            speed = sum(len(result.token_ids) for result in found) / seconds[name]
+            same = sum(
+                a.token_ids == b.token_ids for a, b in zip(found, results["plain"], strict=True)
+            )
+            rate, lead = accepted / max(1, drafted), seconds["plain"] / seconds[name]
+            rows.append(
+                (name, f"{speed:.1f}", f"{lead:.2f}x", f"{rate:.0%}", drafted - accepted, same)
+            )
+        context = statistics.mean(map(len, prompts))
+        print(
+            f"Batch {size}: {len(prompts)} prompts of {context:.0f} tokens on average", flush=True
+        )
+        print_table(["method", "tokens/s", "vs plain", "accepted", "in vain", "same"], rows)
+
+
+if __name__ == "__main__":
+    typer.run(command()(main))
