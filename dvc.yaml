@@ -82,6 +82,7 @@ stages:
       - stages/export.py
       - pipeline/hvd_train/export.py
       - pipeline/hvd_train/tuning.py
+      - pipeline/hvd_train/verifier_profile.py
     params:
       - configs/${config}.yaml: [target, cache, drafter, export]
     outs:

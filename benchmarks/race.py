@@ -68,7 +68,7 @@ class Ours:
         memory, model, seconds = copy.deepcopy(self._memory), self._engine.model, 0
         if read and not (self._drafter and self._drafter.taps):  # a head must see the prompt
             session, seconds = read
-            drafting = self._drafter and self._drafter.open(1, memory.successors, True)
+            drafting = self._drafter and self._drafter.open(1, memory.lessons)
             memory.last_turn.keep(
                 model.target, Turn(session, drafting, self._policy.drafter), prompt
             )

@@ -103,7 +103,7 @@ class Arctic:
             self._cache.add_active_response(number, output.tolist())
             self._cache.stop_request(number)
 
-    def open(self, rows, successors, learns):
+    def open(self, rows, lessons):
         return self
 
     def start(self, row, shared):

@@ -42,7 +42,7 @@ def print_methods(records, suffix=""):
         for name in names
     }
     rival = max((name for name in names if name.removesuffix(suffix) in OTHERS), key=means.get)
-    tree, rivals = f"hvd_tree{suffix}", [n for n in ("greedy", "hvd_tau6", rival) if n in names]
+    tree, rivals = f"hvd_tree{suffix}", [n for n in names if n in ("greedy", "hvd_tau6", rival)]
     rows = [
         [label, len(some)]
         + [f"{speed(some, name):.1f}" for name in names]

@@ -12,7 +12,7 @@ class Scripted:
     def __init__(self, prompt, script):
         self.whole = prompt + script
 
-    def open(self, rows, successors, learns):
+    def open(self, rows, lessons):
         return self
 
     def start(self, row, shared):

@@ -121,13 +121,14 @@ def test_a_model_drafter_is_trusted_as_far_as_it_is_right(predictor, knows, chea
     alone = Decoder(model, predictor=predictor, method="hvd_tree")
     guided = Decoder(model, predictor=predictor, method="hvd_tree")
     script = expected if knows else [(token + 1) % VOCABULARY for token in expected]
-    allocator = guided._engine.allocator = replace(
-        alone._engine.allocator, helper=Scripted(prompt, script)
-    )
-    before = allocator.trust.weights[SIGNALS.index("drafted")]
+    guided._engine.allocator = replace(alone._engine.allocator, helper=Scripted(prompt, script))
+
+    def trust(decoder):
+        return decoder._memory.lessons.guidance.trust.weights[SIGNALS.index("drafted")]
+
     result = guided.generate(prompt, 150)
     assert result.token_ids == expected
-    assert (allocator.trust.weights[SIGNALS.index("drafted")] > before) == knows
+    assert np.sign(trust(guided) - trust(guided.fork())) == (1 if knows else -1)
     assert (result.stats.cycles < 0.5 * alone.generate(prompt, 150).stats.cycles) == knows
 
 
@@ -135,7 +136,9 @@ def test_a_model_drafter_is_trusted_as_far_as_it_is_right(predictor, knows, chea
 def test_a_drafter_is_asked_only_while_it_repays_its_time(states, cost, least, most):
     asked = cycles = 0
     for allocator, sources in states(linear_costs(0.02)):
-        allocator.trust.weights[:] = [{"bias": -9, "drafted": 18}.get(name, 0) for name in SIGNALS]
+        allocator.guidance.trust.weights[:] = [
+            {"bias": -9, "drafted": 18}.get(name, 0) for name in SIGNALS
+        ]
 
         def consult(rows, root=sources.lookup.last_token):
             nonlocal asked

@@ -52,7 +52,7 @@ def test_kill_9_in_every_stage(finished, tmp_path, monkeypatch):
 
 
 def test_a_full_disk_in_every_stage(finished, tmp_path, monkeypatch):
-    output, flush = tmp_path / "out", files._flush
+    output, flush = tmp_path / "out", files.flush
     for stage in STAGES:
 
         def full(path, stage=stage):
@@ -62,7 +62,8 @@ def test_a_full_disk_in_every_stage(finished, tmp_path, monkeypatch):
             flush(path)
 
         with monkeypatch.context() as patch:
-            patch.setattr(files, "_flush", full)
+            patch.setattr(files, "flush", full)
+            patch.setattr("hvd.files.flush", full)
             assert "No space left" in error_of(hvd_train(finished.config, output, succeeds=False))
     hvd_train(finished.config, output)
     assert_like_a_clean_run(output, finished.output)

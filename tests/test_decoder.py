@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, GenerationConfig
 
 from hvd import Decoder, HVDError, Predictor
 from hvd.policies import METHODS
@@ -86,6 +86,7 @@ def test_an_always_wrong_drafter_gives_one_token_per_cycle():
     wrong = [(token + 1) % VOCABULARY for token in script]
     result = scripted(model, PROMPT, wrong).generate(PROMPT, 20)
     assert (result.token_ids, result.stats.cycles, result.stats.accepted) == (script, 20, 0)
+    assert result.stats.drafted > 100
 
 
 @pytest.mark.parametrize(("family", "tokens"), [("gpt2", 6), ("llama", 20)])
@@ -96,6 +97,8 @@ def test_a_draft_does_not_cross_a_table_of_positions(family, tokens):
         stock_greedy(model, prompt, tokens),
         "length",
     )
+    longer = scripted(model, prompt, [*result.token_ids, *[1] * 20]).generate(prompt, 20)
+    assert (longer.token_ids, longer.stats.cycles) == (result.token_ids, -(-tokens // 9))
 
 
 @pytest.mark.parametrize(
@@ -124,6 +127,13 @@ def test_the_generation_config_is_honoured(setting):
     expected = stock_greedy(model, PROMPT, 40)
     assert expected != plain[: len(expected)]
     assert scripted(model, PROMPT, plain).generate(PROMPT, 40).token_ids == expected
+
+
+def test_a_generation_config_may_be_replaced():
+    model = tiny_model()
+    decoder, first = Decoder(model), stock_greedy(model, PROMPT, 1)
+    model.generation_config = GenerationConfig(suppress_tokens=first)
+    assert decoder.generate(PROMPT, 1).token_ids == stock_greedy(model, PROMPT, 1) != first
 
 
 def test_a_request_may_not_cross_a_switch_of_rotation():
@@ -172,11 +182,11 @@ def test_a_draft_model_that_equals_the_target_is_always_accepted(tmp_path):
 def test_a_draft_models_drafts_do_not_depend_on_earlier_ones(tmp_path):
     folder = save_tiny(tmp_path, initializer_range=1.0)
     drafter = Decoder(tiny_model(), drafter=folder)._engine.fallback
-    rng, tokens, drafting = random.Random(0), list(PROMPT), drafter.open(1, None, True)
+    rng, tokens, drafting = random.Random(0), list(PROMPT), drafter.open(1, None)
     requests = {0: Request(tokens, Rules(1000))}
     with torch.inference_mode():
         for _ in range(20):
-            tree, fresh = (d.propose(requests)[0] for d in (drafting, drafter.open(1, None, True)))
+            tree, fresh = (d.propose(requests)[0] for d in (drafting, drafter.open(1, None)))
             assert tree.tokens == fresh.tokens
             assert tree.chances == pytest.approx(fresh.chances, abs=1e-3)
             tokens += tree.tokens[1 : rng.randint(1, 6)] + rng.choices(

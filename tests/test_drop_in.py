@@ -37,6 +37,7 @@ def no_even_tokens_at_odd_places(ids, scores):
     )
 
 
+@pytest.mark.filterwarnings("ignore:A batch with")
 @pytest.mark.parametrize("inputs", [ALONE, PADDED], ids=["alone", "padded"])
 def test_settings_give_what_generate_gives(model, inputs, cheap_drafts):
     plain = stock_greedy(model, PROMPT, 20)
@@ -107,12 +108,35 @@ def test_several_samples_of_one_prompt_differ(model):
         ({"position_ids": torch.arange(1, 12)[None]}, "position_ids"),
         ({"inputs_embeds": torch.zeros(1, 11, 32)}, "inputs_embeds"),
         ({"attention_mask": torch.tensor([[1] * 10 + [0]])}, "pad on the left"),
-        ({**PADDED, "prefix_allowed_tokens_fn": lambda *_: [1]}, "PrefixConstrained.* in a batch"),
     ],
 )
 def test_what_cannot_be_honoured_is_named(model, options, message):
     with pytest.raises(HVDError, match=message):
         model.generate(**{**ALONE, **options}, max_new_tokens=3, custom_generate=Decoder(model))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"prefix_allowed_tokens_fn": lambda row, _: [10 + row]}, "PrefixConstrained"),
+        ({"logits_processor": [lambda _, scores: scores + 99 * torch.eye(3, 260)]}, "lambda"),
+        ({"stopping_criteria": [lambda ids, _: ids.shape[1] >= torch.arange(12, 15)]}, "lambda"),
+        ({"eos_token_id": None, "max_time": 99}, "no end token"),
+    ],
+)
+def test_what_may_look_across_a_batch_runs_in_the_stock_loop(model, options, cause):
+    given = {**PADDED, **options, "max_new_tokens": 5}
+    with pytest.warns(UserWarning, match=cause):
+        ours = model.generate(**given, custom_generate=Decoder(model))
+    assert torch.equal(ours, model.generate(**given))
+
+
+def test_weights_that_changed_since_are_refused():
+    model = tiny_model()
+    decoder = Decoder(model)
+    model.lm_head.weight.data[100:] *= -1
+    with pytest.raises(HVDError, match="other weights"):
+        model.generate(**ALONE, max_new_tokens=3, custom_generate=decoder)
 
 
 def test_another_models_decoder_is_refused(model):

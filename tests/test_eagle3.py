@@ -7,12 +7,14 @@ import safetensors.torch
 import torch
 from transformers import AutoModelForCausalLM
 
-from hvd import Decoder, HVDError
+from hvd import Decoder, HVDError, Predictor
+from hvd.bundle import WarmCache
 from hvd.drafters.eagle3.drafter import Eagle3Drafting
 from hvd.drafters.select import make_drafter
 from hvd.models import Model
 from hvd.request import Request
 from hvd.settings import DraftSettings
+from hvd.successors import Successors
 from hvd.targets.interface import Block
 from hvd.targets.masked import MaskedTarget
 from hvd.tree import Tree
@@ -151,6 +153,30 @@ def test_cache_cycles_cost_the_head_nothing_and_it_catches_up_exactly(monkeypatc
         session = engine.model.target.open(1, 8, engine.fallback.taps)
         fresh.observe(block, session.verify({0: block})[0], [0])
         torch.testing.assert_close(catch_up(fresh, tokens)[0], logits, atol=2e-4, rtol=0)
+
+
+def test_a_head_drafts_past_the_positions_that_it_declares(tmp_path):
+    stock, prompt = target(), (PROMPT * 2040)[:2040]
+    stock.config.max_position_embeddings, stock.generation_config.eos_token_id = 4096, None
+    head = rewritten(tmp_path, lambda fields: {**fields, "max_position_embeddings": 2048})
+    cycles = cycles_of(Decoder(stock, drafter=head, method="drafter"), prompt, 32)
+    assert [token for cycle in cycles for token in cycle.tokens] == stock_greedy(stock, prompt, 32)
+    assert all(cycle.drafted for cycle in cycles[1:-1])
+
+
+@pytest.mark.parametrize("drafter", ["head", "target"])
+def test_hvd_tree_merges_a_model_drafters_tree(drafter, finished, cheap_drafts):
+    stock, predictor = target(), Predictor.load(finished.bundle)
+    stock.generation_config.eos_token_id = None
+    predictor.check_tokens = lambda *_: None  # any predictor must give the same tokens
+    predictor.bundle.warm_cache = lambda size: WarmCache([], Successors.empty(size))
+    options = {"predictor": predictor, "method": "hvd_tree"}
+    guided = Decoder(stock, drafter=VECTORS / "llama" / drafter, **options)
+    prompts = [PROMPT, PROMPT[:3], PROMPT[::-1]]
+    results = guided.generate_batch(prompts, 30, batch_size=2)
+    assert [result.token_ids for result in results] == [stock_greedy(stock, p, 30) for p in prompts]
+    alone = Decoder(stock, **options).generate_batch(prompts, 30, batch_size=2)
+    assert sum(r.stats.cycles for r in results) < sum(r.stats.cycles for r in alone)
 
 
 def test_the_bin_and_speculators_layouts_give_the_same_head(tmp_path):

@@ -102,3 +102,15 @@ def test_graphs_are_used_again_once_an_interrupted_request_is_gone():
     del interrupted
     decoder.generate([1, 2, 4], 4)
     assert isinstance(decoder._memory.last_turn._turn.session, FixedSession)
+
+
+def test_tenants_take_the_static_buffer_in_turn():
+    model = tiny_model()
+    first = Decoder(model)
+    first._engine.model.target = FixedTarget(first._engine.model.target.model, lambda run: run)
+    chats = {first: [1, 2, 3], first.fork(): [7, 8, 9]}
+    for decoder, chat in [*chats.items()] * 2:
+        output = decoder.generate(chat, 6).token_ids
+        assert output == stock_greedy(model, chat, 6)
+        assert isinstance(decoder._memory.last_turn._turn.session, FixedSession)
+        chat += output

@@ -75,6 +75,7 @@ def test_a_bad_cache_file_is_named_and_changes_nothing(tmp_path):
     labels = {"hvd.format": "cache", "hvd.format_version": "1"}
     for data, message in [
         (whole[:-9], "Cannot read"),
+        (safetensors.numpy.save(arrays | {"output_tokens": np.int32([[9]])}, labels), "rank 1"),
         (safetensors.numpy.save(arrays), "not a saved cache"),
         (safetensors.numpy.save(arrays, labels | {"hvd.format_version": "2"}), "upgrade hvd"),
         (safetensors.numpy.save(arrays, labels | {"tokenizer": "other"}), "another tokenizer"),
@@ -85,8 +86,9 @@ def test_a_bad_cache_file_is_named_and_changes_nothing(tmp_path):
             decoder.load_cache(path)
     with pytest.raises(HVDError, match="Cannot read"):
         decoder.load_cache(tmp_path / "missing")
-    with pytest.raises(HVDError, match="Cannot save"):
-        decoder.save_cache(tmp_path)
+    for place in (tmp_path, ".", None):
+        with pytest.raises(HVDError, match="Cannot save"):
+            decoder.save_cache(place)
     assert len(decoder._memory.cache.outputs) == 1
 
 

@@ -92,6 +92,14 @@ def test_a_tokens_logits_are_the_same_bits_in_any_tree_and_batch():
     assert torch.equal(alone[0], together[4])
 
 
+def test_layers_may_differ_in_width():
+    model = native_model()
+    model.model.layers[1].mlp = native_model(intermediate_size=4096).model.layers[1].mlp
+    target = make_target(model)
+    assert isinstance(target, NativeTarget)
+    assert_verifies_like_a_plain_pass(target, model, atol=1e-4)
+
+
 def test_sizes_that_the_kernels_cannot_take_go_to_torch():
     assert type(make_target(native_model(head_dim=8))) is LeanTarget
 

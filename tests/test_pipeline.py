@@ -18,7 +18,7 @@ STAGES = ["prompts", "traces", "replay", "train", "export", "evaluate"]
 
 def test_a_run_writes_the_documented_metrics_and_prints_them(finished):
     metrics = metrics_of(finished.output)
-    assert list(metrics["methods"]) == [*METHODS, "hvd_tau6"]
+    assert list(metrics["methods"]) == [*(name for name in METHODS if name != "sv"), "hvd_tau6"]
     for name, row in metrics["methods"].items():
         assert row["identical_to_greedy"] == 1
         assert row["cycles_per_1k"] == pytest.approx(1000 / (1 + row["mean_accepted"]))
@@ -80,7 +80,7 @@ def test_live_decoding_sees_the_features_that_replay_wrote(finished):
             return predictor.predict(live[len(lookup.output)])
 
         model = Decoder.from_pretrained(finished.bundle)
-        model._policy = type(model._policy)(payoff, 2.0, True)
+        model._policy = type(model._policy)(payoff, 2.0, "fallback")
         assert model.generate(prompt, 48).token_ids == trace.output.tolist()
         rows = replayed.filter(pl.col("id") == trace.request.id).select(FEATURE_NAMES).to_numpy()
         for position, features in live.items():

@@ -110,5 +110,13 @@ def test_a_changed_model_fails_the_check_and_uses_its_own_pass():
         assert isinstance(make_target(model), MaskedTarget)
 
 
+def test_a_users_hook_needs_the_models_own_pass():
+    model = tiny_model()
+    model(torch.tensor([[1]]), output_hidden_states=True)  # leaves transformers' own hooks behind
+    assert isinstance(make_target(model), LeanTarget)
+    model.model.layers[0].register_forward_hook(lambda *_: None)
+    assert isinstance(make_target(model), MaskedTarget)
+
+
 def test_alibi_takes_chains_only():
     assert make_target(tiny_model("bloom", attention="eager")).drafts == Drafts.CHAINS

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -15,7 +15,8 @@ from hvd.cache.mlp import Network
 from hvd.cache.suffix_cache import Lookup
 from hvd.costs import PassCosts
 from hvd.drafters.interface import Drafter
-from hvd.guidance import Ledger, Trust
+from hvd.guidance import Guidance
+from hvd.lessons import Lessons
 from hvd.logits import top_tokens
 from hvd.request import Request
 from hvd.successors import Successors
@@ -65,15 +66,15 @@ class Allocator:
     costs: PassCosts
     branches: bool = True
     helper: Drafter | None = None  # a model drafter, whose tree joins the candidates
-    trust: Trust = field(default_factory=Trust)
-    ledger: Ledger = field(default_factory=Ledger)
+    guidance: Guidance = field(default_factory=Guidance)
 
     @property
     def taps(self) -> Sequence[int]:
         return self.helper.taps if self.helper else ()
 
-    def open(self, rows: int, successors: Successors, learns: bool) -> "Allocation":
-        return Allocation(self, rows, successors, learns)
+    def open(self, rows: int, lessons: Lessons) -> "Allocation":
+        guidance = lessons.guidance if lessons.learns else Guidance()
+        return Allocation(replace(self, guidance=guidance), rows, lessons)
 
     def plan(
         self, sources: Mapping[int, Sources], depths: Mapping[int, int], consult: Consult | None
@@ -83,19 +84,19 @@ class Allocator:
         costs = {row: self.costs.at(context, len(sources)) for row, context in contexts.items()}
         trees = {row: self._grow(sources[row], costs[row], depths[row]) for row in sources}
         alone = {row: sum(tree.chances) for row, tree in trees.items()} if consult else {}
-        asking = [row for row in alone if depths[row] and self.ledger.affords(alone[row])]
+        asking = [row for row in alone if depths[row] and self.guidance.ledger.affords(alone[row])]
         if consult and asking:
             guides, spent = consult(asking)
             for row, guide in guides.items():
                 cost, per_token = costs[row], costs[row][len(trees[row]) - 1] / alone[row]
                 tree = trees[row] = self._grow(sources[row], cost + spent, depths[row], guide)
                 saved = sum(tree.chances) * per_token - cost[len(tree) - 1] - spent
-                self.ledger.book(alone[row], saved / cost[0])
+                self.guidance.ledger.book(alone[row], saved / cost[0])
         return fit_budget(trees, contexts, self.costs) if len(trees) > 1 else trees
 
     def _grow(self, sources: Sources, costs: Floats, depth: int, guide: Tree | None = None) -> Tree:
         guiding = _NO_GUIDE if guide is None else _as_records(guide)
-        growth = Growth(costs, depth, self.branches, guiding, self.trust.weights)
+        growth = Growth(costs, depth, self.branches, guiding, self.guidance.trust.weights)
         size = grow(*sources.lookup.position(), sources.tables, self.network, growth, sources.work)
         tokens, parents, chances, cached = (
             sources.work.nodes[name][:size].tolist()
@@ -114,11 +115,11 @@ def _as_records(guide: Tree) -> np.ndarray:
 class Allocation:
     """The rows of one session. The loop sees a drafter."""
 
-    def __init__(self, allocator: Allocator, rows: int, lasting: Successors, learns: bool) -> None:
+    def __init__(self, allocator: Allocator, rows: int, lessons: Lessons) -> None:
         self._allocator = allocator
-        self._lasting = lasting
-        self._learns = learns
-        self._helping = allocator.helper.open(rows, lasting, learns) if allocator.helper else None
+        self._lasting = lessons.successors
+        self._learns = lessons.learns
+        self._helping = allocator.helper.open(rows, lessons) if allocator.helper else None
         self._sources: dict[int, Sources] = {}
 
     def start(self, row: int, shared: int) -> None:
@@ -157,4 +158,4 @@ class Allocation:
             record_predictions(*self._lasting, tokens, ids, probabilities, weights)
         if self._helping:
             self._helping.observe(row, block, scores, path)
-            self._allocator.trust.learn(sources.work.nodes[:size], list(path))
+            self._allocator.guidance.trust.learn(sources.work.nodes[:size], list(path))

@@ -24,6 +24,13 @@ ACCEPTANCE_TORCHSCRIPT = "acceptance.pt"
 ACCEPTANCE_WEIGHTS = "acceptance.safetensors"
 WARM_CACHE = "warm_cache.safetensors"
 OWN_HEAD = "./drafter"  # as `drafter.model`: the head in the bundle's own folder
+_WARM_ARRAYS = {
+    "output_tokens": ("int32", 1),
+    "output_ends": ("int64", 1),
+    "recycling_tokens": ("int32", 1),
+    "recycling_ids": ("int32", 2),
+    "recycling_probabilities": ("float32", 2),
+}
 
 
 class TargetRecord(Settings):
@@ -85,11 +92,15 @@ class WarmCache:
             "output_ends": np.cumsum([len(output) for output in self.outputs], dtype=np.int64),
             "recycling_tokens": seen,
             "recycling_ids": self.successors.ids[seen],
-            "recycling_probabilities": self.successors.probabilities[seen],
+            "recycling_probabilities": np.nan_to_num(self.successors.probabilities[seen]),
         }
 
     @classmethod
     def from_arrays(cls, arrays: dict[str, NDArray[Any]], vocabulary: int) -> Self:
+        for name, (dtype, rank) in _WARM_ARRAYS.items():
+            array = arrays[name]
+            if (array.dtype.name, array.ndim) != (dtype, rank) or not np.isfinite(array).all():
+                raise ValueError(f"{name} is not a finite {dtype} array of rank {rank}")
         for name in ("output_tokens", "recycling_tokens", "recycling_ids"):
             if ((arrays[name] < 0) | (arrays[name] >= vocabulary)).any():
                 raise ValueError(f"{name} has ids outside the vocabulary")

@@ -1,6 +1,7 @@
 """The decoder that applications call."""
 
 import copy
+import warnings
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -124,6 +125,8 @@ class Decoder:
         **options: Unpack[Keywords],
     ) -> list[Result]:
         """`batch_size` prompts share each pass. Prompt n samples with `seed` + n."""
+        if hasattr(prompts, "tolist"):
+            prompts = prompts.tolist()
         if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
             raise HVDError("Give generate_batch a list of prompts, or give one to generate.")
         if not isinstance(batch_size, int) or batch_size < 1:
@@ -154,12 +157,21 @@ class Decoder:
                 "This decoder was made for another model, or for other weights; "
                 "make one with Decoder(model, tokenizer, predictor=...)."
             )
-        call = drop_in.Call(
-            ours, input_ids, logits_processor, stopping_criteria, generation_config, inputs
-        )
-        with self._gate.held(), closing(self._decode(call.requests, len(input_ids))) as passes:
-            for _ in passes:
-                call.stream()
+        drop_in.check(generation_config, input_ids, inputs)
+        given = input_ids, logits_processor, stopping_criteria, generation_config
+        cause = drop_in.needs_rows_in_step(generation_config, logits_processor, stopping_criteria)
+        if cause and len(input_ids) > 1:
+            warnings.warn(f"A batch with {cause} runs in transformers' own loop.", stacklevel=2)
+            inputs.pop("tokenizer", None)
+            return model._sample(*given, **inputs)
+        call = drop_in.Call(ours, *given, inputs)
+        passes = self._decode(call.requests, len(input_ids))
+        if inputs.get("streamer") is None:
+            self._gate.run(passes)
+        else:  # a streamer may block, and must not hold others up
+            with closing(self._gate.step_through(passes)) as steps:
+                for _ in steps:
+                    call.stream()
         return call.finish()
 
     def fork(self) -> Self:
@@ -176,12 +188,12 @@ class Decoder:
         """The file holds the text of earlier outputs."""
         with self._gate.held():
             contents, vocabulary = self._memory.contents(), self._engine.model.vocabulary
-            saved_cache.save_cache(Path(path), contents, vocabulary, self._engine.tokenizer)
+            saved_cache.save_cache(path, contents, vocabulary, self._engine.tokenizer)
 
     def load_cache(self, path: str | Path) -> None:
         """Replace the cache with one from `save_cache`."""
         engine = self._engine
-        contents = saved_cache.load_cache(Path(path), engine.model.vocabulary, engine.tokenizer)
+        contents = saved_cache.load_cache(path, engine.model.vocabulary, engine.tokenizer)
         self._memory = Memory.of(engine.cache_settings, contents, self._memory.learns)
 
     def _order(self, prompt: Prompt, most: int, options: Options, **how: Any) -> Order:

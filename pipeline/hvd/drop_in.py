@@ -25,7 +25,7 @@ _REFUSED = {
     "output_attentions": False,
     "output_hidden_states": False,
 }
-# These hold a row of state for each sequence, and our sequences do not move in step.
+# These hold a row of state for each sequence.
 _BATCH_BOUND = (
     logits_process.EncoderNoRepeatNGramLogitsProcessor,
     logits_process.EncoderRepetitionPenaltyLogitsProcessor,
@@ -68,9 +68,7 @@ class Call:
         config: Any,
         inputs: Mapping[str, Any],
     ) -> None:
-        mask = inputs.get("attention_mask")
-        mask = torch.ones_like(input_ids, dtype=torch.bool) if mask is None else mask.bool()
-        _check(config, processors, inputs, mask)
+        mask = _mask(input_ids, inputs)
         self._model = model
         self._input_ids = input_ids
         self._processors = processors
@@ -87,8 +85,7 @@ class Call:
 
     def stream(self) -> None:
         """Puts every position that all unfinished sequences have reached."""
-        if self._streamer is None:
-            return
+        assert self._streamer is not None
         running = [r for r in self.requests if not r.cycles or not r.cycles[-1].finish_reason]
         columns = self._outputs()
         ready = min((len(request.output) for request in running), default=columns.shape[1])
@@ -154,6 +151,11 @@ class Call:
         return Request(prompt, rules)
 
 
+def _mask(input_ids: Tensor, inputs: Mapping[str, Any]) -> Tensor:
+    mask: Tensor | None = inputs.get("attention_mask")
+    return (torch.ones_like(input_ids) if mask is None else mask).bool()
+
+
 def _for_row(processor: Any, row: int) -> Any:
     """A repetition penalty holds each sequence's length of padding."""
     lengths = getattr(processor, "prompt_ignore_length", None)
@@ -172,7 +174,19 @@ def _is_known(criterion: Callable[..., Any], config: Any) -> bool:
     return False
 
 
-def _check(config: Any, processors: Any, inputs: Mapping[str, Any], mask: Tensor) -> None:
+def needs_rows_in_step(config: Any, processors: Any, criteria: Any) -> str | None:
+    """What a batch cannot serve one sequence at a time, as it may look across them."""
+    for part in (*processors, *criteria):
+        if isinstance(part, _BATCH_BOUND) or not type(part).__module__.startswith("transformers."):
+            return str(getattr(part, "__name__", type(part).__name__))
+    # With no end token, `generate` lets a stopped sequence run on until all have stopped.
+    if config._eos_token_tensor is None and not all(_is_known(each, config) for each in criteria):
+        return "stopping criteria but no end token"
+    return None
+
+
+def check(config: Any, input_ids: Tensor, inputs: Mapping[str, Any]) -> None:
+    mask = _mask(input_ids, inputs)
     refused = [
         name for name, off in _REFUSED.items() if getattr(config, name, None) not in (None, off)
     ]
@@ -182,10 +196,6 @@ def _check(config: Any, processors: Any, inputs: Mapping[str, Any], mask: Tensor
     if positions is not None and ((positions == mask.cumsum(1) - 1) | ~mask).all():
         given.remove("position_ids")
     refused += sorted(given - set(_HARMLESS))
-    if len(mask) > 1:
-        refused += [
-            f"{type(p).__name__} in a batch" for p in processors if isinstance(p, _BATCH_BOUND)
-        ]
     if refused:
         beams = " (beam search)" if refused[0] == "num_beams" else ""
         raise HVDError(f"HVD cannot honour {refused[0]}{beams}; leave it or custom_generate out.")

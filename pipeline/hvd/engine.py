@@ -35,7 +35,7 @@ Passes = Generator[None, None, None]
 
 
 class Engine:
-    """A target and its drafters. It holds no request's text, so tenants can share one."""
+    """A target and its drafters. It learns nothing from requests, so tenants can share one."""
 
     def __init__(
         self,
@@ -147,11 +147,11 @@ class Engine:
         """The sessions, and how many of a lone request's tokens they have seen."""
         expected = max(len(r.tokens) + min(r.room + 1, _FIRST_OUTPUT_ROOM) for r in requests)
         prompt = requests[0].tokens if len(requests) == 1 else ()
-        turn, shared = memory.last_turn.resume(prompt, expected, policy.drafter)
+        turn, shared = memory.last_turn.resume(self.model.target, prompt, expected, policy.drafter)
         if turn is None:
             drafter = self.drafter(policy.drafter)
             session = self.model.target.open(rows, expected, drafter.taps if drafter else ())
-            drafting = drafter.open(rows, memory.successors, memory.learns) if drafter else None
+            drafting = drafter.open(rows, memory.lessons) if drafter else None
             turn = Turn(session, drafting, policy.drafter)
         return turn, shared
 

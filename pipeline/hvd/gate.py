@@ -12,7 +12,7 @@ class Gate:
     """Passes run, and are closed, only under its lock."""
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()  # a caller's streamer or stop may use the decoder too
+        self._lock = threading.RLock()  # a caller's processor or criterion may use the decoder too
         self._paused: set[Passes] = set()  # held here, or the collector could close one unlocked
         self._abandoned: deque[Passes] = deque()
 

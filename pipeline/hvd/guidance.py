@@ -1,7 +1,9 @@
 """What the allocator learns of a model drafter as it goes: how far to trust it, and when to ask.
 
-Neither holds any text. They are learnt live, so that any drafter serves with any bundle.
+Both are learnt live, so that any drafter serves with any bundle.
 """
+
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -46,3 +48,9 @@ class Ledger:
     def book(self, expected: float, gain: float) -> None:
         kind = np.searchsorted(_EXPECTED_TOKENS, expected)
         self._credit[kind] = min(_MOST_CREDIT, self._credit[kind] + gain)
+
+
+@dataclass(frozen=True)
+class Guidance:
+    trust: Trust = field(default_factory=Trust)
+    ledger: Ledger = field(default_factory=Ledger)

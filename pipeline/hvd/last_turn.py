@@ -31,9 +31,11 @@ class LastTurn:
         if isinstance(turn.session, fastest):
             self._turn, self._tokens = turn, tokens
             self._longest = max(self._longest, len(tokens))
+            if isinstance(target, FixedTarget):
+                target.park()
 
     def resume(
-        self, prompt: Sequence[int], expected_length: int, drafter: str | None
+        self, target: Target, prompt: Sequence[int], expected_length: int, drafter: str | None
     ) -> tuple[Turn | None, int]:
         """The turn, which is handed out once, and how many of its tokens can stay."""
         turn, self._turn = self._turn, None
@@ -41,7 +43,8 @@ class LastTurn:
         # One less, since a head's row holds the following token too.
         shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs)) - 1
         is_roomy = self._longest > _MOST_SPARE_ROOM * max(expected_length, SHORTEST_SPAN // 2)
-        if turn and shared > 0 and turn.drafter == drafter and not is_roomy:
+        fits = turn and shared > 0 and turn.drafter == drafter and not is_roomy
+        if turn and fits and (not isinstance(target, FixedTarget) or target.reclaim(turn.session)):
             return turn, shared
         self._longest = 0
         return None, 0

@@ -7,24 +7,26 @@ from typing import Self
 from hvd.bundle import WarmCache
 from hvd.cache.suffix_cache import SuffixCache
 from hvd.last_turn import LastTurn
+from hvd.lessons import Lessons
 from hvd.settings import CacheSettings
-from hvd.successors import Successors
 
 
 @dataclass(frozen=True)
 class Memory:
     cache: SuffixCache
-    successors: Successors
+    lessons: Lessons
     last_turn: LastTurn = field(default_factory=LastTurn)
 
     @classmethod
     def of(cls, settings: CacheSettings, warm: WarmCache, learns: bool = True) -> Self:
         """`warm` is copied."""
-        return cls(SuffixCache(settings, warm.outputs, learns), deepcopy(warm.successors))
+        return cls(
+            SuffixCache(settings, warm.outputs, learns), Lessons(deepcopy(warm.successors), learns)
+        )
 
     @property
     def learns(self) -> bool:
         return self.cache.learns
 
     def contents(self) -> WarmCache:
-        return WarmCache(list(self.cache.outputs), self.successors)
+        return WarmCache(list(self.cache.outputs), self.lessons.successors)

@@ -1,6 +1,7 @@
 """A transformers model, made ready for decoding."""
 
 import sys
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,8 +10,11 @@ import torch
 from hvd.errors import HVDError
 from hvd.rules import Rules, configured_rules
 from hvd.targets.lean_model import is_supported
+from hvd.targets.masked import MaskedTarget
 from hvd.targets.select import make_target
 from hvd.targets.stock import StockTarget
+
+_SAMPLED = 64  # numbers of each weight, to tell models apart
 
 
 class Model:
@@ -24,7 +28,7 @@ class Model:
             )
         loaded: Any = stock
         self.config = loaded.config.get_text_config()
-        self.generation_config = loaded.generation_config
+        self._stock, self._generation_config = weakref.ref(loaded), loaded.generation_config
         self.dtype: torch.dtype = loaded.dtype
         self.embedding: torch.Tensor = loaded.get_input_embeddings().weight.detach()
         self.vocabulary = len(self.embedding)
@@ -32,14 +36,22 @@ class Model:
         self.target = make_target(loaded)
         # Whether it can forget committed tokens, which a recurrent state cannot.
         self.rewinds = not isinstance(self.target, StockTarget) or self.target.own_pass.only_attends
-        self._sample = _weight_sample(loaded)
+        is_lean = not isinstance(self.target, MaskedTarget | StockTarget)
+        self._sample = _weight_sample(loaded) if is_lean else None
+
+    @property
+    def generation_config(self) -> Any:
+        """The owner may replace it."""
+        if (stock := self._stock()) is not None:
+            self._generation_config = stock.generation_config
+        return self._generation_config
 
     def stands_for(self, stock: Any) -> bool:
         """The lean pass may hold a copy of the weights, which later changes do not reach."""
-        sample = _weight_sample(stock)
-        if self._sample is not None:
-            return sample is not None and torch.equal(sample, self._sample)
-        return bool(stock.get_input_embeddings().weight.data_ptr() == self.embedding.data_ptr())
+        if self._sample is None:  # an adapter's wrapper generates through the model inside it
+            ours = self._stock()
+            return ours is not None and stock in ours.modules()
+        return is_supported(stock) and torch.equal(_weight_sample(stock), self._sample)
 
     def room_after(self, length: int) -> int:
         """How many tokens can follow. Like `generate`, only a table of positions sets an end."""
@@ -78,10 +90,9 @@ class Model:
         return len(prompt) + most
 
 
-def _weight_sample(stock: Any) -> torch.Tensor | None:
-    if not is_supported(stock):
-        return None
-    return torch.cat([weight.detach().flatten()[:4] for weight in stock.parameters()]).float().cpu()
+def _weight_sample(stock: Any) -> torch.Tensor:
+    flat = (weight.detach().flatten() for weight in stock.parameters())
+    return torch.cat([row[:: len(row) // _SAMPLED | 1] for row in flat]).cpu().view(torch.uint8)
 
 
 def _rotation_switch(config: Any) -> int:

@@ -14,18 +14,20 @@ from hvd.loading import tokenizer_fingerprint
 FORMAT_VERSION = 1
 
 
-def save_cache(path: Path, contents: WarmCache, vocabulary: int, tokenizer: Any) -> None:
+def save_cache(path: str | Path, contents: WarmCache, vocabulary: int, tokenizer: Any) -> None:
     labels = {"hvd.format": "cache", "hvd.format_version": str(FORMAT_VERSION)}
     data = safetensors.numpy.save(contents.arrays(), labels | _identity(vocabulary, tokenizer))
     try:
-        with atomic_file(path, shared=True) as partial:
+        with atomic_file(Path(path), shared=True) as partial:
             partial.touch(0o600)  # it holds users' text
             partial.write_bytes(data)
-    except OSError as error:
-        raise HVDError(f"Cannot save the cache to {path} ({error.strerror}).") from error
+    except (OSError, TypeError, ValueError) as error:
+        raise HVDError(
+            f"Cannot save the cache to {path} ({first_line(error)}); name a file."
+        ) from error
 
 
-def load_cache(path: Path, vocabulary: int, tokenizer: Any) -> WarmCache:
+def load_cache(path: str | Path, vocabulary: int, tokenizer: Any) -> WarmCache:
     try:
         with safetensors.safe_open(path, "numpy") as file:
             labels = file.metadata() or {}
@@ -44,7 +46,7 @@ def _identity(vocabulary: int, tokenizer: Any) -> dict[str, str]:
     return {"vocabulary": str(vocabulary), **named}
 
 
-def _check(path: Path, labels: dict[str, str], identity: dict[str, str]) -> None:
+def _check(path: str | Path, labels: dict[str, str], identity: dict[str, str]) -> None:
     if labels.get("hvd.format") != "cache":
         raise ValueError("it is not a saved cache")
     if (version := int(labels["hvd.format_version"])) > FORMAT_VERSION:

@@ -10,6 +10,7 @@ from hvd.cache.automaton import Ints
 from hvd.cache.features import Floats
 from hvd.drafters.interface import Drafter
 from hvd.drafters.recycling import TokenRecycling
+from hvd.lessons import Lessons
 from hvd.models import Model
 from hvd.request import Request
 from hvd.rules import Rules
@@ -48,7 +49,7 @@ def drafter_offers(
     where it learns from rejected drafts as well.
     """
     session = model.target.open(1, len(prompt) + len(output), drafter.taps)
-    drafting = drafter.open(1, successors, learns=False)
+    drafting = drafter.open(1, Lessons(successors))
     drafting.start(0, 0)
     tokens, unseen = list(prompt), prompt[:-1]
     request = Request(tokens, Rules(len(prompt) + model.room_after(len(prompt))))

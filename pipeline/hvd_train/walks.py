@@ -103,6 +103,6 @@ def simulate_tree(
         tally.cost += float(allocator.costs.at(sources.lookup.length)[len(tree) - 1])
         path = tree.path_along(walk.rest[: len(tree)].tolist())
         if is_guided:
-            allocator.trust.learn(sources.work.nodes[: len(tree)], path)
+            allocator.guidance.trust.learn(sources.work.nodes[: len(tree)], path)
         walk.commit(min(len(path), len(walk.rest)))
     return tally

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
+from hvd.lessons import Lessons
 from hvd.request import Request
-from hvd.successors import Successors
 from hvd.targets.interface import Block, Scores
 from hvd.tree import Tree
 
@@ -27,5 +27,4 @@ class Drafter(Protocol):
     def taps(self) -> Sequence[int]:
         """The target's layers whose inputs it reads."""
 
-    def open(self, rows: int, successors: Successors, learns: bool) -> Drafting:
-        """It may write to `successors` only if it `learns`."""
+    def open(self, rows: int, lessons: Lessons) -> Drafting: ...

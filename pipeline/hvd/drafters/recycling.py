@@ -4,6 +4,7 @@ import heapq
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from hvd.lessons import Lessons
 from hvd.logits import top_tokens
 from hvd.request import Request
 from hvd.successors import Successors
@@ -23,8 +24,8 @@ class TokenRecycling:
     draft_tokens: int
     taps: Sequence[int] = ()
 
-    def open(self, rows: int, successors: Successors, learns: bool) -> "Recycling":
-        return Recycling(self, successors, learns)
+    def open(self, rows: int, lessons: Lessons) -> "Recycling":
+        return Recycling(self, lessons.successors, lessons.learns)
 
     def grow(self, root: int, max_depth: int, table: Successors, own: Predictions) -> Tree:
         """Likeliest node first. A request's `own` predictions come before the table's."""

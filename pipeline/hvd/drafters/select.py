@@ -24,7 +24,7 @@ def make_drafter(settings: DraftSettings, model: Model, tokenizer: Any) -> Draft
     # A CPU pays for every verified token; a GPU hardly does.
     on_cpu = model.target.device.type == "cpu"
     if settings.model is None:
-        return TokenRecycling(settings.draft_tokens or (4 if on_cpu else 63))
+        return TokenRecycling(settings.draft_tokens or (3 if on_cpu else 63))
     if config := read_head_config(settings.model, settings):
         taps = config.check_target(settings.model, model.config)
         tensors = read_tensors(settings.model)

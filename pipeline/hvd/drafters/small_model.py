@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from hvd.drafters.follower import Follower
+from hvd.lessons import Lessons
 from hvd.logits import best_tokens
 from hvd.models import Model
 from hvd.request import Request
-from hvd.successors import Successors
 from hvd.targets.interface import Block, Scores
 from hvd.tree import Tree
 
@@ -23,7 +23,7 @@ class SmallModel:
     least_chance: float = 0.3  # each token costs a pass, which a chain this unlikely won't repay
     taps: Sequence[int] = ()
 
-    def open(self, rows: int, successors: Successors, learns: bool) -> "SmallModelDrafting":
+    def open(self, rows: int, lessons: Lessons) -> "SmallModelDrafting":
         return SmallModelDrafting(self, rows)
 
 

@@ -13,9 +13,9 @@ from hvd.bundle import VerifierProfile
 from hvd.costs import PassCosts
 from hvd.drafters.follower import Follower
 from hvd.drafters.small_model import SmallModel
+from hvd.lessons import Lessons
 from hvd.models import Model
 from hvd.request import Request
-from hvd.successors import Successors
 from hvd.targets.interface import Block, Scores, to_device
 from hvd.tree import Tree
 
@@ -37,14 +37,14 @@ class Verifier:
     costs: PassCosts
     taps: Sequence[int] = ()
 
-    def open(self, rows: int, successors: Successors, learns: bool) -> "Verifying":
-        return Verifying(self, rows, successors)
+    def open(self, rows: int, lessons: Lessons) -> "Verifying":
+        return Verifying(self, rows, lessons)
 
 
 class Verifying:
-    def __init__(self, verifier: Verifier, rows: int, successors: Successors) -> None:
+    def __init__(self, verifier: Verifier, rows: int, lessons: Lessons) -> None:
         self._verifier = verifier
-        self._drafting = verifier.drafter.open(rows, successors, learns=False)
+        self._drafting = verifier.drafter.open(rows, lessons)
         self._companion = Follower(verifier.companion, verifier.drafter.vocabulary, rows)
 
     def start(self, row: int, shared: int) -> None:

@@ -31,7 +31,7 @@ _JOB = np.dtype([("matrix", MATRIX), *integers("inputs", "outputs", "rows", "cou
 
 class CompactLinear:
     def __init__(self, weight: Tensor, bias: Tensor | None, lanes: int) -> None:
-        self._width, self._depth = weight.shape
+        self.shape = self._width, self._depth = tuple(weight.shape)
         padding = -self._width % (2 * lanes)
         padded = pad(weight.bfloat16(), (0, 0, 0, padding))
         panels = padded.view(-1, 2, lanes, self._depth).permute(0, 3, 2, 1)

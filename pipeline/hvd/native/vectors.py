@@ -25,12 +25,12 @@ Vector = Any
 
 class _VectorType(types.Type):
     def __init__(self) -> None:
-        super().__init__("HVDVector")  # type: ignore[no-untyped-call]
+        super().__init__("HVDVector")
 
 
 class _VectorModel(PrimitiveModel):
     def __init__(self, manager: Any, kind: Any) -> None:
-        super().__init__(manager, kind, _FLOATS)
+        super().__init__(manager, kind, _FLOATS)  # type: ignore[no-untyped-call]
 
 
 register_model(_VectorType)(_VectorModel)

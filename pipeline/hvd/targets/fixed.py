@@ -61,15 +61,26 @@ class FixedTarget(LeanTarget):
         self.capture: Capture | None = capture  # None once a captured pass has failed
         self.memory = model.new_memory(1, SHORTEST_SPAN)
         self._passes: dict[tuple[int, int, tuple[int, ...]], tuple[Inputs, Run]] = {}
-        self._in_use: Callable[[], object] = lambda: None
+        # The session whose keys and values are in the buffer. A parked one gives way.
+        self._owner: Callable[[], object] = lambda: None
+        self._is_parked = False
 
     def open(self, rows: int, tokens: int, taps: Sequence[int] = ()) -> Session:
-        if rows > 1 or self._in_use():
+        if rows > 1 or (self._owner() and not self._is_parked):
             return super().open(rows, tokens, taps)
         self.memory.zero_()  # an overflow in the last request must not reach this one
         session = FixedSession(self, taps)
-        self._in_use = weakref.ref(session)
+        self._owner, self._is_parked = weakref.ref(session), False
         return session
+
+    def park(self) -> None:
+        self._is_parked = True
+
+    def reclaim(self, session: Session) -> bool:
+        """False if another has taken the buffer meanwhile."""
+        if self._owner() is session:
+            self._is_parked = False
+        return self._owner() is session
 
     def make_room(self, tokens: int) -> None:
         old = self.memory

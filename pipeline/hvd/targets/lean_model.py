@@ -39,9 +39,16 @@ def is_supported(model: Any) -> bool:
         and "sliding_attention" not in (getattr(config, "layer_types", None) or ())
         and all(type(module) is nn.Linear for module in projections)
         and all(type(module.weight) is nn.Parameter for module in projections)
-        and not any(hasattr(module, "_hf_hook") for module in model.modules())
+        and not any(map(_is_hooked, model.modules()))
         and len({(weight.device, weight.dtype) for weight in model.parameters()}) == 1
     )
+
+
+def _is_hooked(module: nn.Module) -> bool:
+    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+    # Those of transformers only record hidden states.
+    owners = (getattr(hook, "__module__", None) or "" for hook in hooks)
+    return hasattr(module, "_hf_hook") or any(not o.startswith("transformers.") for o in owners)
 
 
 class LeanModel:

@@ -19,10 +19,22 @@ _ALIGNMENT = 32  # the widest panel, and two vectors for the halves of a rotatio
 
 
 def runs_natively(model: LeanModel) -> bool:
-    layers = [linear for layer in model.layers for linear in _matrices(layer)]
-    compact = [linear for linear in layers if isinstance(linear, CompactLinear)]
-    depths = [linear.matrix[2] for linear in compact]
-    return layers == compact and not any(size % _ALIGNMENT for size in (*depths, model.head_dim))
+    """The kernels check nothing, so every size is checked here."""
+    size, dim = model.embedding.shape[1], model.head_dim
+    queries, keys = model.heads * dim, model.kv_heads * dim
+    for layer in model.layers:
+        shapes = [m.shape for m in _matrices(layer) if isinstance(m, CompactLinear)]
+        inner = shapes[-1][1] if shapes else 0
+        wanted = [(queries + 2 * keys, size), (size, queries), (2 * inner, size), (size, inner)]
+        if (
+            shapes != wanted
+            or inner % _ALIGNMENT
+            or {layer.attention_norm.shape, layer.mlp_norm.shape} != {(size,)}
+            or (layer.qk_norm is not None and layer.qk_norm.numel() != queries + keys)
+        ):
+            return False
+    is_aligned = not (size % _ALIGNMENT or dim % _ALIGNMENT or queries % keys)
+    return is_aligned and bool(model.layers) and 2 * len(model.frequencies) == dim
 
 
 class NativeTarget:
@@ -44,9 +56,12 @@ class NativeTarget:
             for layer, norms in zip(model.layers, self._norms, strict=True)
         ]
         self._layers = np.array(records, LAYER)
-        first = self._layers[0]
-        self._lanes = int(first["qkv"]["lanes"])
-        self._widest = max(int(first[name]["width"]) for name in ("qkv", "output", "gate_up"))
+        self._lanes = int(self._layers[0]["qkv"]["lanes"])
+        widths = (self._layers[name]["width"].max() for name in ("qkv", "output", "gate_up"))
+        self._widest = int(max(widths))
+
+    def __deepcopy__(self, copies: object) -> "NativeTarget":
+        return self  # it never changes, and a copy's records would point into this one's weights
 
     def open(self, rows: int, tokens: int, taps: Sequence[int] = ()) -> Session:
         return NativeSession(self, rows, tokens, taps)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from hvd.drafters.eagle3.head import Head
+from hvd.lessons import Lessons
 from hvd.request import Request
-from hvd.successors import Successors
 from hvd.targets.interface import Block, Scores, to_device
 from hvd.targets.layers import attend, attention_bias
 from hvd.tree import Tree
@@ -23,7 +23,7 @@ class Eagle3:
     depth: int  # passes after the first, so nodes lie up to one level deeper
     top_k: int
 
-    def open(self, rows: int, successors: Successors, learns: bool) -> "Eagle3Rows":
+    def open(self, rows: int, lessons: Lessons) -> "Eagle3Rows":
         return Eagle3Rows([Eagle3Drafting(self) for _ in range(rows)])
 
 
