@@ -28,7 +28,7 @@ def contenders(run):
     found = {"plain": (engine, Policy())}
     for length in LENGTHS:
         fixed = copy.copy(engine)
-        fixed.fallback = replace(engine.verifier.drafter, draft_tokens=length)
+        fixed.fallback = replace(engine.verifier.drafter, draft_tokens=length, least_chance=0)
         found[f"fixed {length}"] = fixed, Policy(drafter="fallback")
     engine.drafter("allocator")
     return found | {name: (engine, make_policy(name, run.predictor)) for name in ("sv", "hvd_tree")}

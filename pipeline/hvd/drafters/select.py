@@ -48,7 +48,7 @@ def make_verifier(
         load_small_model(name, model, tokenizer) for name in (profile.drafter, profile.companion)
     )
     vocabulary = min(each.vocabulary for each in (model, small, companion))
-    drafter = SmallModel(small, vocabulary, profile.draft_tokens, least_chance=0)
+    drafter = SmallModel(small, vocabulary, profile.draft_tokens)
     return Verifier(drafter, companion, profile, costs)
 
 
