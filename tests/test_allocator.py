@@ -111,7 +111,9 @@ def test_nothing_is_drafted_where_nothing_pays(states):
 
 def test_a_tree_keeps_to_its_depth_and_to_a_chain(states):
     assert max(max(tree.depths) for tree in trees(states(linear_costs(0)), depth=3)) == 3
-    assert all(tree.is_chain for tree in trees(states(linear_costs(0), branches=False)))
+    assert all(
+        tree == tree.first_chain() for tree in trees(states(linear_costs(0), branches=False))
+    )
 
 
 @pytest.mark.parametrize("knows", [True, False])

@@ -43,10 +43,6 @@ class Tree:
             depths.append(depths[parent] + 1)
         return depths
 
-    @property
-    def is_chain(self) -> bool:
-        return self.depths[-1] == len(self) - 1
-
     def source_of(self, node: int) -> Source:
         return self.sources[node] if self.sources else self.source
 
