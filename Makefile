@@ -1,11 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
+VLLM_VENV ?= .venv-vllm
 BIN := $(abspath $(VENV))/bin
 
 export PATH := $(BIN):$(PATH)
 export DVC_NO_ANALYTICS := 1
 
-.PHONY: run test install
+.PHONY: run test test-vllm install
 
 run: install
 	$(BIN)/dvc repro
@@ -16,9 +17,18 @@ test: install
 	$(BIN)/mypy
 	$(BIN)/pytest -q
 
+test-vllm: $(VLLM_VENV)/.installed
+	$(VLLM_VENV)/bin/pytest -q tests/in_vllm
+
 install: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+$(VLLM_VENV)/.installed: pyproject.toml tests/in_vllm/cpu_kernels.py
+	$(PYTHON) -m venv $(VLLM_VENV)
+	$(VLLM_VENV)/bin/pip install --quiet --editable '.[vllm]' pytest
+	$(VLLM_VENV)/bin/python tests/in_vllm/cpu_kernels.py
 	touch $@

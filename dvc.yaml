@@ -103,6 +103,31 @@ stages:
       - configs/${config}.yaml: [target, evaluate]
     outs:
       - artifacts/${config}/evaluate/prompts: {persist: true, cache: false}
+      - artifacts/${config}/evaluate/requests.json: {persist: true, cache: false}
       - artifacts/${config}/.hvd/evaluate.json: {persist: true}
     metrics:
       - artifacts/${config}/evaluate/metrics.json: {persist: true, cache: false}
+
+  report:
+    cmd: hvd-train --config configs/${config}.yaml --stage report
+    deps:
+      - artifacts/${config}/prompts
+      - artifacts/${config}/replay
+      - artifacts/${config}/export
+      - artifacts/${config}/evaluate
+      - stages/report.py
+      - pipeline/hvd_train/report
+      # All of it, since DVC cannot watch a section that may be missing.
+      - configs/${config}.yaml
+    outs:
+      - artifacts/${config}/report/index.html: {persist: true, cache: false}
+      - artifacts/${config}/.hvd/report.json: {persist: true}
+    metrics:
+      - artifacts/${config}/report/metrics.json: {persist: true, cache: false}
+    plots:
+      - artifacts/${config}/report/methods.csv:
+          {persist: true, cache: false, template: bar_horizontal, x: speedup, y: method}
+      - artifacts/${config}/report/thresholds.csv:
+          {persist: true, cache: false, x: recall, y: precision}
+      - artifacts/${config}/report/calibration.csv:
+          {persist: true, cache: false, x: predicted, y: accepted}

@@ -6,9 +6,9 @@ target:
 
 prompts:
   root: data
-  test_share: 0.1
-  validation_share: 0.05
-  per_workload: {validation: 5, test: 10}
+  test_share: 0.15
+  validation_share: 0.06
+  per_workload: {validation: 8, test: 24}
   workloads:
     editeval:
       path: editeval/edit_eval.jsonl

@@ -14,14 +14,17 @@ from hvd_train.config import Config
 from hvd_train.config_file import build_config, read_sections
 from hvd_train.dry_run import print_dry_run
 from hvd_train.preflight import preflight
+from hvd_train.report.other_runs import read_other_runs
 from hvd_train.summary import print_summary
 from hvd_train.workers import is_extra_process
 
-from . import drafter, evaluate, export, prompts, replay, traces, train
+from . import drafter, evaluate, export, prompts, replay, report, traces, train
 from .drift import bundle_sections, drift_stages
 from .stage import Stage, run_stages
 
-STAGES = [module.STAGE for module in (prompts, traces, drafter, replay, train, export, evaluate)]
+STAGES = [
+    module.STAGE for module in (prompts, traces, drafter, replay, train, export, evaluate, report)
+]
 STAGE_NAMES = [stage.name for stage in STAGES]
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -81,14 +84,18 @@ def _run(stages: list[Stage], config: Config, output: Path, last: str | None) ->
     names = [stage.name for stage in stages]
     if last is not None and last not in names:
         raise HVDError(f"Unknown stage {last!r}; use one of {', '.join(names)}.")
+    if last in (None, "report"):
+        read_other_runs(config.report.compare)  # a wrong path must not show only at the end
     preflight(
         config,
         needs_hub_data=last == "prompts" or not (output / "prompts").is_dir(),
-        needs_weights=last not in ("prompts", "replay", "train"),
+        needs_weights=last not in ("prompts", "replay", "train", "report"),
     )
     run_stages(stages[: names.index(last or names[-1]) + 1], config, output, last)
     if last in (None, "evaluate"):
         print_summary(output / "evaluate" / "metrics.json")
+    if last in (None, "report"):
+        print(f"Report: {output / 'report' / 'index.html'}")
 
 
 def find_config(name: Path) -> Path:

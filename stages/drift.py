@@ -14,7 +14,7 @@ from hvd_train.files import atomic_folder
 from hvd_train.replay import write_replay
 from hvd_train.target import target_config, target_tokenizer
 
-from . import evaluate, prompts, traces
+from . import evaluate, prompts, report, traces
 from .stage import Stage
 
 
@@ -52,5 +52,11 @@ def drift_stages(bundle: Bundle, config: Config, output: Path) -> list[Stage]:
             ("prompts", "traces", "replay"),
             lambda config: [evaluate.settings(config), bundle.manifest, config.export.costs],
             partial(evaluate_bundle, bundle=bundle.folder),
+        ),
+        replace(
+            report.STAGE,
+            reads=("prompts", "replay", "evaluate"),
+            settings=lambda config: [report.settings(config), bundle.folder.absolute()],
+            run=partial(report.run, bundle=bundle.folder),
         ),
     ]

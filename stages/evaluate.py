@@ -4,12 +4,13 @@ from pathlib import Path
 
 from hvd_train.config import Config
 from hvd_train.evaluate import evaluate_bundle
+from hvd_train.timing import RECORD_VERSION
 
 from .stage import Stage
 
 
 def settings(config: Config) -> object:
-    return [config.target, config.evaluate, config.train.threshold]
+    return [config.target, config.evaluate, config.train.threshold, RECORD_VERSION]
 
 
 def run(config: Config, output: Path) -> None:

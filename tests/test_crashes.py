@@ -11,7 +11,7 @@ from filelock import FileLock
 from hvd_train import files
 from runs import error_of, hvd_train, metrics_of, table
 
-STAGES = ["prompts", "traces", "replay", "train", "export", "evaluate"]
+STAGES = ["prompts", "traces", "replay", "train", "export", "evaluate", "report"]
 
 # Kills the command for good, just before it would rename a file or folder of the given stage.
 KILLED_RUN = """

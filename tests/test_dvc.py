@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import shutil
@@ -9,6 +10,7 @@ import yaml
 
 from hvd_stages.cli import STAGE_NAMES, STAGES
 from hvd_train.config_file import build_config, read_sections
+from hvd_train.report.write import PLOTS
 from runs import sentences, write_config, write_jsonl
 
 ROOT = Path(__file__).parent.parent
@@ -23,7 +25,11 @@ def test_dvc_declares_what_each_stage_reads():
 
 
 def test_packaged_configs_are_valid_and_have_the_sections_that_dvc_watches():
-    keys = (stage["params"][0]["configs/${config}.yaml"] for stage in PIPELINE.values())
+    keys = (
+        stage["params"][0]["configs/${config}.yaml"]
+        for stage in PIPELINE.values()
+        if "params" in stage
+    )
     watched = {key.partition(".")[0] for some in keys for key in some}
     for path in (ROOT / "configs").glob("*.yaml"):
         assert build_config(read_sections(path)).model_fields_set == watched
@@ -42,17 +48,25 @@ def test_repro_reruns_only_what_changed(tmp_path, model_folder):
     subprocess.run(["git", "init", "-q"], cwd=project, check=True)
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
-    def repro(*targets):
+    def dvc(*arguments):
         environment = {**os.environ, "PATH": path, "DVC_SITE_CACHE_DIR": str(tmp_path / "site")}
-        command = [sys.executable, "-m", "dvc", "repro", *targets]
+        command = [sys.executable, "-m", "dvc", *arguments]
         done = subprocess.run(command, cwd=project, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
+        return done
+
+    def repro(*targets):
+        done = dvc("repro", *targets)
         return re.findall(r"Running stage '(\w+)'", done.stdout), done.stderr
 
     assert repro()[0] == STAGE_NAMES
     assert repro()[0] == []
+    assert "speedup_p10" in dvc("metrics", "show", "--json").stdout
+    plots = json.loads(dvc("plots", "show", "--json").stdout)["data"]
+    assert {Path(name).stem for name in plots} == PLOTS.keys()
+    assert all(plot["content"]["data"]["values"] for [plot] in plots.values())
     config.write_text(config.read_text().replace("epochs: 3", "epochs: 3\n  learning_rate: 0.002"))
-    assert repro()[0] == ["train", "export", "evaluate"]
+    assert repro()[0] == ["train", "export", "evaluate", "report"]
     write_jsonl(tmp_path / "rows.jsonl", [{"prompt": text} for text in sentences(62)])
     stages, notes = repro("replay")
     assert stages == ["prompts", "traces", "replay"]

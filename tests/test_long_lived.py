@@ -2,10 +2,10 @@
 
 import gc
 import random
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import psutil
 import pytest
 import safetensors.numpy
 
@@ -105,11 +105,17 @@ def test_memory_is_flat_over_5000_requests(predictor):
             next(decoder.stream(prompts[1], 3), None)
             decoder.generate_batch(prompts[2:], 3, batch_size=4)
         gc.collect()
-        return len(gc.get_objects()), psutil.Process().memory_info().rss
+        # Resident memory would move by megabytes with the allocator's mood.
+        return len(gc.get_objects()), tracemalloc.get_traced_memory()[0]
 
-    objects, resident = serve(500)
-    later_objects, later_resident = serve(5000)
+    serve(100)
+    tracemalloc.start()
+    try:
+        objects, allocated = serve(500)
+        later_objects, later_allocated = serve(5000)
+    finally:
+        tracemalloc.stop()
     assert later_objects - objects < 500
-    assert later_resident - resident < 4 << 20
+    assert later_allocated - allocated < 100_000
     cache = decoder._memory.cache
     assert cache._index._tokens == sum(map(len, cache.outputs)) <= 500

@@ -13,7 +13,7 @@ from hvd_train.files import folder_digest
 from runs import error_of, fresh_stages, hvd_train, metrics_of, sentences, table, write_jsonl
 from tiny import save_tiny
 
-STAGES = ["prompts", "traces", "replay", "train", "export", "evaluate"]
+STAGES = ["prompts", "traces", "replay", "train", "export", "evaluate", "report"]
 
 
 def test_a_run_writes_the_documented_metrics_and_prints_them(finished):

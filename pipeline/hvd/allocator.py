@@ -10,7 +10,7 @@ from hvd.budget import fit_budget
 from hvd.cache.automaton import Ints
 from hvd.cache.candidates import CANDIDATE_FEATURES, MOST_CANDIDATES, Tables, record_predictions
 from hvd.cache.features import Floats, TokenClasses
-from hvd.cache.growth import GUIDE, Growth, Workspace, describe_path, grow
+from hvd.cache.growth import GUIDE, NO_CORRECTION, Growth, Workspace, describe_path, grow
 from hvd.cache.mlp import Network
 from hvd.cache.suffix_cache import Lookup
 from hvd.costs import PassCosts
@@ -38,7 +38,8 @@ class Sources:
     def __init__(self, lookup: Lookup, lasting: Successors, token_classes: TokenClasses) -> None:
         self.lookup = lookup
         self.work = Workspace.empty()
-        self._recent = Successors.empty(len(lasting.ids))
+        self.correction = NO_CORRECTION
+        self._lasting, self._recent = lasting, Successors.empty(len(lasting.ids))
         self.tables = Tables(*lasting, *self._recent, np.zeros(1, np.float32), token_classes)
 
     def learn(self, tokens: Ints, ids: Ints, probabilities: Floats, weights: Floats) -> None:
@@ -48,6 +49,19 @@ class Sources:
 
     def learn_accepted(self, tokens: Ints, ids: Ints, probabilities: Floats) -> None:
         self.learn(tokens, ids, probabilities, np.full(len(tokens), _ACCEPTED_WEIGHT, np.float32))
+
+    def observe(
+        self, tokens: Ints, ids: Ints, probabilities: Floats, path: Sequence[int], lasts: bool
+    ) -> None:
+        """Take in a verified tree: its tokens, the predictions after each, and the true path."""
+        nodes = [*(node for node in range(len(tokens)) if node not in path), *path]
+        rows = tokens[nodes], ids[nodes], probabilities[nodes]
+        weights = np.full(len(nodes), _REJECTED_WEIGHT, np.float32)
+        weights[-len(path) :] = _ACCEPTED_WEIGHT
+        self.learn(*rows, weights)
+        if lasts:
+            weights[-len(path) :] = _LASTING_WEIGHT
+            record_predictions(self._lasting.ids, self._lasting.probabilities, *rows, weights)
 
     def along(self, path: Ints) -> tuple[Floats, np.ndarray, int]:
         """Each candidate's features and whether it is right, and how much of `path` they cover."""
@@ -96,7 +110,8 @@ class Allocator:
 
     def _grow(self, sources: Sources, costs: Floats, depth: int, guide: Tree | None = None) -> Tree:
         guiding = _NO_GUIDE if guide is None else _as_records(guide)
-        growth = Growth(costs, depth, self.branches, guiding, self.guidance.trust.weights)
+        trust = self.guidance.trust.weights
+        growth = Growth(costs, depth, self.branches, guiding, trust, sources.correction)
         size = grow(*sources.lookup.position(), sources.tables, self.network, growth, sources.work)
         tokens, parents, chances, cached = (
             sources.work.nodes[name][:size].tolist()
@@ -146,16 +161,8 @@ class Allocation:
 
     def observe(self, row: int, block: Block, scores: Scores, path: Sequence[int]) -> None:
         sources, size = self._sources[row], len(block.tree)
-        nodes = [*(node for node in range(size) if node not in path), *path]
-        tokens = np.array(block.tree.tokens, np.int32)[nodes]
-        ids, probabilities = top_tokens(scores.logits)
-        ids, probabilities = ids[nodes], probabilities[nodes]
-        weights = np.full(size, _REJECTED_WEIGHT, np.float32)
-        weights[-len(path) :] = _ACCEPTED_WEIGHT
-        sources.learn(tokens, ids, probabilities, weights)
-        if self._learns:
-            weights[-len(path) :] = _LASTING_WEIGHT
-            record_predictions(*self._lasting, tokens, ids, probabilities, weights)
+        tokens = np.array(block.tree.tokens, np.int32)
+        sources.observe(tokens, *top_tokens(scores.logits), path, self._learns)
         if self._helping:
             self._helping.observe(row, block, scores, path)
             self._allocator.guidance.trust.learn(sources.work.nodes[:size], list(path))

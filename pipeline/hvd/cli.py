@@ -7,11 +7,14 @@ from typing import Annotated
 
 import typer
 
+from hvd.cache.growth import LARGEST_TREE
 from hvd.commands import command
 from hvd.decoder import Decoder
 from hvd.errors import HVDError
 from hvd.policies import METHODS
 from hvd.results import Piece, Result
+from hvd.serving.launch import DRAFT_TOKENS, plan_launch
+from hvd.serving.settings import ServingSettings
 
 _COLOURS = {"cache": typer.colors.GREEN, "drafter": typer.colors.BLUE, "none": None}
 
@@ -66,6 +69,34 @@ def generate(
             f"{tokens} tokens in {stats.cycles} passes, {tokens / stats.seconds:.1f} tokens/s",
             file=sys.stderr,
         )
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def serve(
+    context: typer.Context,
+    bundle: Annotated[Path, typer.Option(help="The export folder of an hvd-train run.")],
+    model: Annotated[str | None, typer.Option(help="Replaces the bundle's target.")] = None,
+    head: Annotated[str | None, typer.Option(help="Replaces the bundle's EAGLE3 head.")] = None,
+    no_head: Annotated[bool, typer.Option("--no-head", help="Draft without a head.")] = False,
+    method: Annotated[str | None, typer.Option(help="hvd_tree, or the paper's rule: hvd.")] = None,
+    draft_tokens: Annotated[
+        int, typer.Option(min=1, max=LARGEST_TREE - 1, help="The longest draft.")
+    ] = DRAFT_TOKENS,
+    remember: Annotated[bool, typer.Option(help="Whether requests teach later ones.")] = True,
+    print_only: Annotated[
+        bool, typer.Option("--print", help="Print the `vllm serve` command, and do not run it.")
+    ] = False,
+) -> None:
+    """Serve the bundle's model with vLLM, on 127.0.0.1. Other options go to `vllm serve`."""
+    with command():
+        if method not in (None, "hvd", "hvd_tree"):
+            raise HVDError(f"A server cannot use the method {method!r}; use hvd_tree or hvd.")
+        settings = ServingSettings(bundle=str(bundle), method=method, remember=remember)
+        launch = plan_launch(settings, context.args, model, head, not no_head, draft_tokens)
+        if print_only:
+            print(launch.as_text())
+        else:
+            launch.run()
 
 
 def _show(pieces: Generator[Piece, None, Result], colour: bool) -> Result:

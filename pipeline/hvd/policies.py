@@ -40,16 +40,18 @@ class Policy:
         drafting: Drafting | None,
         costs: Callable[[], PassCosts],
     ) -> dict[int, Tree]:
-        trees = {row: self._from_cache(request) for row, request in requests.items()}
+        trees = {
+            row: self.from_cache(request.tokens[-1], request.lookup, request.room)
+            for row, request in requests.items()
+        }
         if drafting and (rest := {row: requests[row] for row in trees if len(trees[row]) == 1}):
             trees |= drafting.propose(rest)
         if self.cuts_batches and len(trees) > 1:
             return fit_budget(trees, {row: len(requests[row].tokens) for row in trees}, costs())
         return trees
 
-    def _from_cache(self, request: Request) -> Tree:
-        root, lookup = request.tokens[-1], request.lookup
-        if self.payoff and lookup and (draft := lookup.draft[: request.room]):
+    def from_cache(self, root: int, lookup: Lookup | None, room: int) -> Tree:
+        if self.payoff and lookup and (draft := lookup.draft[:room]):
             payoff = self.payoff(lookup)
             if payoff >= self.threshold:
                 step = 1 - 1 / (1 + max(0.0, payoff))  # a run at this rate has that mean length

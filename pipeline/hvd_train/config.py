@@ -7,6 +7,7 @@ from pydantic import (
     AnyHttpUrl,
     Field,
     NonNegativeFloat,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     field_validator,
@@ -150,6 +151,12 @@ class ExportConfig(Settings):
 class EvaluateConfig(Settings):
     prompts_per_workload: PositiveInt = 20
     logit_margin: NonNegativeFloat | None = None
+    without_template: bool = False
+
+
+class ReportConfig(Settings):
+    samples_per_workload: NonNegativeInt = 2
+    compare: list[Path] = []
 
 
 class RayConfig(Settings):
@@ -167,12 +174,15 @@ class Config(Settings):
     train: TrainConfig = TrainConfig()
     export: ExportConfig = ExportConfig()
     evaluate: EvaluateConfig = EvaluateConfig()
+    report: ReportConfig = ReportConfig()
     ray: RayConfig | None = None
 
     @model_validator(mode="after")
-    def _check_head_has_traces(self) -> Self:
+    def _check_model_runs(self) -> Self:
         if self.drafter.train and self.traces.source != "model":
             raise ValueError("drafter.train needs the target's own traces; set traces.source=model")
+        if self.evaluate.without_template and self.traces.source != "model":
+            raise ValueError("evaluate.without_template runs the target; set traces.source=model")
         return self
 
     @property

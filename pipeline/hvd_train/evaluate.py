@@ -1,6 +1,7 @@
 """Scores a bundle on the test split: the predictor's quality, and each method's speed."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -9,6 +10,7 @@ from hvd.bundle import WEIGHTS
 from hvd.cache.suffix_cache import SuffixCache
 from hvd.policies import PAPER_THRESHOLD, Policy, make_policy
 from hvd.predictor import Predictor
+from hvd_train.bare_prompts import without_template
 from hvd_train.config import Config
 from hvd_train.corpus import Trace, read_traces, sample_traces, whole_prompts
 from hvd_train.courses import make_course
@@ -22,6 +24,9 @@ from hvd_train.timing import Record, Timer, machine
 from hvd_train.traces import LOGS_WARNING
 from hvd_train.tuning import ASSUMED_COSTS, ASSUMED_DRAFT_TOKENS, assumed_fallback
 from hvd_train.walks import simulate_tree
+
+REQUESTS = "requests.json"  # each test request's share of the metrics, for the report
+_OUTPUT = ("token_ids", "token_sources")
 
 Metrics = dict[str, Any]
 Item = TypeVar("Item")
@@ -38,9 +43,13 @@ def evaluate_bundle(config: Config, output: Path, bundle: Path) -> None:
     if config.traces.source == "model":
         samples = sample_traces(traces, "test", config.evaluate.prompts_per_workload)
         timer = Timer(config, predictor, policies(predictor), folder / "prompts")
-        speeds = _measured(config, predictor, timer.records(samples))
+        speeds, requests = _measured(config, predictor, timer.records(samples))
+        if config.evaluate.without_template:
+            bare = timer.records(without_template(config, samples))
+            speeds["without_template"] = _measured(config, predictor, bare)[0]["methods"]
     else:
-        speeds = _estimated(config, predictor, network, traces)
+        speeds, requests = _estimated(config, predictor, network, traces)
+    write_json(folder / REQUESTS, {"format_version": 1, "requests": requests})
     metrics = {
         "format_version": 1,
         "target": {"model": config.target.model, "dtype": config.target.dtype},
@@ -60,15 +69,14 @@ def policies(predictor: Predictor) -> dict[str, Policy]:
     return {**tuned, "hvd_tau6": make_policy("hvd", predictor, PAPER_THRESHOLD)}
 
 
-def _measured(config: Config, predictor: Predictor, records: list[Record]) -> Metrics:
+def _measured(
+    config: Config, predictor: Predictor, records: list[Record]
+) -> tuple[Metrics, list[Record]]:
     def summarise(some: Sequence[Record]) -> Metrics:
         methods = {}
         for name, policy in policies(predictor).items():
             runs = [record["methods"][name] for record in some]
-            tally = Tally(
-                sum(len(run["token_ids"]) for run in runs),
-                *(sum(run[key] for run in runs) for key in ("cycles", "cache_cycles", "seconds")),
-            )
+            tally = Tally.total(map(_tally_of, runs))
             same = sum(
                 run["token_ids"] == record["methods"]["greedy"]["token_ids"]
                 for run, record in zip(runs, some, strict=True)
@@ -83,18 +91,34 @@ def _measured(config: Config, predictor: Predictor, records: list[Record]) -> Me
             method["speedup"] = method["tokens_per_s"] / methods["greedy"]["tokens_per_s"]
         return {"prompts": len(some), "methods": methods}
 
-    return {
+    requests = [
+        {
+            **{key: record[key] for key in ("id", "workload")},
+            **{key: record["methods"][predictor.bundle.manifest.method][key] for key in _OUTPUT},
+            "methods": {
+                name: {**asdict(_tally_of(run)), "by_source": run["by_source"]}
+                for name, run in record["methods"].items()
+            },
+        }
+        for record in records
+    ]
+    speeds = {
         "estimate": False,
         "machine": machine(config.target.device),
         "logit_margin": max(record["logit_margin"] for record in records),
         "largest_logit_gap": max(record["largest_logit_gap"] for record in records),
         **_by_workload(summarise, records, [record["workload"] for record in records]),
     }
+    return speeds, requests
+
+
+def _tally_of(run: Record) -> Tally:
+    return Tally(len(run["token_ids"]), run["cycles"], run["cache_cycles"], run["seconds"])
 
 
 def _estimated(
     config: Config, predictor: Predictor, network: FeatureNetwork, traces: list[Trace]
-) -> Metrics:
+) -> tuple[Metrics, list[Record]]:
     manifest = predictor.bundle.manifest
     warm = predictor.bundle.warm_cache(manifest.target.vocab_size)
     fallback = assumed_fallback(warm, manifest.drafter)
@@ -109,23 +133,23 @@ def _estimated(
     assumed = config.export.costs or ASSUMED_COSTS
     costs = CostModel.linear(assumed.token, assumed.drafter)
 
-    trees = []
-    if "hvd_tree" in predictor.methods:
-        allocator = predictor.allocator(costs.of_trees())
-        for trace, lookup in lookups(cache, tests):
-            sources = Sources(lookup, warm.successors, predictor.token_classes)
-            trees.append(simulate_tree(allocator, sources, trace.output, None))
+    by_name = policies(predictor)
+    by_name.pop("sv", None)  # it needs its models
+    tallies: dict[str, list[Tally]] = {name: [] for name in by_name}
+    for name, policy in by_name.items():
+        if name == "hvd_tree":
+            allocator = predictor.allocator(costs.of_trees())
+            for trace, lookup in lookups(cache, tests):
+                sources = Sources(lookup, warm.successors, predictor.token_classes)
+                tallies[name].append(simulate_tree(allocator, sources, trace.output, None))
+        else:
+            method = name.removesuffix("_tau6")
+            tallies[name] = [simulate([one], method, policy.threshold, costs) for one in courses]
 
     def summarise(some: Sequence[int]) -> Metrics:
         methods = {}
-        for name, policy in policies(predictor).items():
-            if name == "sv":  # it needs its models
-                continue
-            if name == "hvd_tree":
-                tally = Tally.total(trees[index] for index in some)
-            else:
-                chosen = (courses[index] for index in some)
-                tally = simulate(chosen, name.removesuffix("_tau6"), policy.threshold, costs)
+        for name, policy in by_name.items():
+            tally = Tally.total(tallies[name][index] for index in some)
             methods[name] = {
                 **dict.fromkeys(("tokens_per_s", "ms_per_cycle", "identical_to_greedy")),
                 **_cycle_metrics(tally, policy),
@@ -140,11 +164,20 @@ def _estimated(
         f"Verifying k draft tokens costs 1 + {assumed.token:g} k passes, and the prompt nothing.",
         *([LOGS_WARNING] if config.is_logged else []),
     ]
-    return {
+    requests = [
+        {
+            "id": trace.request.id,
+            "workload": trace.request.workload,
+            "methods": {name: asdict(each[index]) for name, each in tallies.items()},
+        }
+        for index, trace in enumerate(tests)
+    ]
+    speeds = {
         "estimate": True,
         "assumptions": assumptions,
         **_by_workload(summarise, range(len(courses)), [course.workload for course in courses]),
     }
+    return speeds, requests
 
 
 def _cycle_metrics(tally: Tally, policy: Policy) -> Metrics:

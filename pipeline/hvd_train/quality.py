@@ -27,8 +27,8 @@ def predictor_quality(
         **precision_and_recall(*selection_counts(predicted, accepted, threshold).tolist()),
         "oracle_share": _share(int(pays.sum()), len(pays)),
         "selected_share": _share(int(selected.sum()), len(selected)),
-        "average_precision": _average_precision(predicted, pays),
-        "suffix_score_average_precision": _average_precision(score, pays),
+        "average_precision": average_precision(predicted, pays),
+        "suffix_score_average_precision": average_precision(score, pays),
     }
 
 
@@ -46,7 +46,7 @@ def _share(part: int, whole: int) -> float:
     return part / whole if whole else 0.0
 
 
-def _average_precision(ranking: Tensor, pays: Tensor) -> float:
+def average_precision(ranking: Tensor, pays: Tensor) -> float:
     if not pays.any():
         return 0.0
     # Outside [0, 1], torchmetrics applies a sigmoid, which would tie all long drafts.

@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Mapping
 from dataclasses import asdict
 from functools import cached_property
@@ -26,6 +26,7 @@ from hvd_train.files import digest, write_json
 from hvd_train.progress import progress
 from hvd_train.target import model_identity, stock_model, target_tokenizer
 
+RECORD_VERSION = 2
 _WARM_UP_TOKENS = 16
 
 Record = dict[str, Any]  # one prompt's runs
@@ -38,10 +39,30 @@ def machine(device_name: str) -> dict[str, Any]:
 def run_request(
     engine: Engine, prompt: list[int], most: int, policy: Policy, memory: Memory
 ) -> Result:
-    """Greedy, on a copy of `memory`. Copying is not part of the result's seconds."""
+    return result_of(_decode(engine, prompt, most, policy, memory))
+
+
+def _decode(
+    engine: Engine, prompt: list[int], most: int, policy: Policy, memory: Memory
+) -> Request:
+    """Greedy, on a copy of `memory`. Copying is not part of the cycles' seconds."""
     request = Request(list(prompt), engine.model.rules_for(prompt, most))
     deque(engine.decode([request], policy, copy.deepcopy(memory)), maxlen=0)
-    return result_of(request)
+    return request
+
+
+def _describe(request: Request) -> Record:
+    by_source: dict[str, Any] = {}
+    for cycle in request.cycles[1:]:  # the first also reads the prompt
+        by_source.setdefault(cycle.source, Counter()).update(
+            cycles=1, drafted=cycle.drafted, accepted=len(cycle.tokens) - 1, seconds=cycle.seconds
+        )
+    return {
+        "token_ids": request.output,
+        "token_sources": [source for cycle in request.cycles for source in cycle.sources],
+        "by_source": {source: dict(totals) for source, totals in by_source.items()},
+        **asdict(result_of(request).stats),
+    }
 
 
 class Timer:
@@ -60,6 +81,7 @@ class Timer:
             {name: policy.threshold for name, policy in policies.items()},
             [model_identity(target.model, target.revision), target.dtype, machine(target.device)],
             config.traces.max_new_tokens,
+            RECORD_VERSION,
         ]
         self._conditions = digest(conditions)[:12]
 
@@ -101,21 +123,19 @@ class Timer:
         if isinstance(target := engine.model.target, FixedTarget):  # no method pays for a capture
             for taps in ((), engine.fallback.taps):
                 target.capture_all(len(prompt) + most, taps)
-        results = {
-            name: run_request(engine, prompt, most, self._policies[name], memory)
+        requests = {
+            name: _decode(engine, prompt, most, self._policies[name], memory)
             for name in names[first:] + names[:first]
         }
-        outputs = {name: results[name].token_ids for name in names}
+        outputs = {name: requests[name].output for name in names}
         return {
-            "format_version": 1,
+            "format_version": RECORD_VERSION,
             "id": trace.request.id,
             "workload": trace.request.workload,
             "default_check": self._config.evaluate.logit_margin is None,
             "logit_margin": exactness.margin,
             "largest_logit_gap": exactness.check(trace.request.id, prompt, outputs),
-            "methods": {
-                name: {"token_ids": outputs[name], **asdict(results[name].stats)} for name in names
-            },
+            "methods": {name: _describe(requests[name]) for name in names},
         }
 
     @cached_property

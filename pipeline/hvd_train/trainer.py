@@ -1,11 +1,9 @@
 """A Lightning trainer that logs to CSV and wandb, and never asks or phones anyone."""
 
 import logging
-import netrc
-import os
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +15,7 @@ from lightning.pytorch.loggers import CSVLogger, Logger, WandbLogger
 
 from hvd.errors import HVDError, first_line
 from hvd_train.config import Config
-from hvd_train.progress import note
+from hvd_train.tracking import start_wandb
 from hvd_train.workers import is_extra_process
 
 
@@ -29,13 +27,7 @@ def make_trainer(
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
     loggers: list[Logger] = [CSVLogger(folder, name=logs, version="")]
-    if not is_extra_process() and (mode := _wandb_mode(config)) != "disabled":
-        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-        settings = wandb.Settings(silent=True, console="off", x_disable_stats=True)
-        project = os.environ.get("WANDB_PROJECT", "hvd")
-        run = wandb.init(
-            project=project, dir=folder.parent, job_type=job, mode=mode, settings=settings
-        )
+    if not is_extra_process() and (run := start_wandb(config, folder.parent, job)):
         loggers.append(WandbLogger(experiment=run))
     defaults = {
         "logger": loggers,
@@ -66,18 +58,3 @@ def _placement(name: str) -> dict[str, Any]:
         return {"accelerator": "cuda" if torch.cuda.is_available() else "cpu", "devices": 1}
     device = torch.device(name)
     return {"accelerator": device.type, "devices": [device.index] if device.index else 1}
-
-
-def _wandb_mode(config: Config) -> Any:
-    mode = config.train.wandb or os.environ.get("WANDB_MODE") or "offline"
-    if mode not in ("offline", "disabled") and not _has_wandb_key():
-        note("wandb has no API key, so it logs offline; run `wandb login` to log online.")
-        return "offline"
-    return mode
-
-
-def _has_wandb_key() -> bool:
-    with suppress(OSError, netrc.NetrcParseError):
-        if any("wandb" in host for host in netrc.netrc(os.environ.get("NETRC")).hosts):
-            return True
-    return bool(os.environ.get("WANDB_API_KEY"))

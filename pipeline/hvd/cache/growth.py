@@ -25,6 +25,7 @@ SIGNALS = ("bias", "odds", "drafted", "drafted_odds", "rival")
 _SIGNAL_COUNT = len(SIGNALS)
 _MOST_GUIDED = MOST_CANDIDATES // 2
 _SUREST = 0.999
+NO_CORRECTION = np.array([1.0, 0.0])  # of a token's odds: a slope and a shift
 
 NODE = np.dtype(
     [
@@ -32,6 +33,7 @@ NODE = np.dtype(
         ("parent", np.int64),
         ("depth", np.int64),
         ("chance", np.float64),  # that the target accepts it and all its ancestors
+        ("step", np.float64),  # that it is accepted once its parent is, before any correction
         ("is_cached", np.int64),
         ("guide", np.int64),  # the same node in the drafter's tree
         ("signals", np.float64, _SIGNAL_COUNT),
@@ -48,6 +50,7 @@ class Growth(NamedTuple):
     branches: bool
     guide: Record
     trust: np.ndarray  # a weight for each signal
+    correction: np.ndarray
 
 
 class Workspace(NamedTuple):
@@ -69,6 +72,19 @@ class Workspace(NamedTuple):
 
 
 @kernel
+def log_odds(chance: float) -> float:
+    chance = min(max(chance, 1 - _SUREST), _SUREST)
+    return math.log(chance / (1 - chance))
+
+
+@kernel
+def corrected(chance: float, correction: np.ndarray) -> float:
+    if correction[0] == 1 and correction[1] == 0:
+        return chance
+    return 1 / (1 + math.exp(-correction[0] * log_odds(chance) - correction[1]))
+
+
+@kernel
 def _offer_guided(work: Workspace, first: int, parent: int, guide: Record) -> int:
     """The drafter's children of a node come first among its candidates."""
     count, place = 0, work.nodes[parent].guide
@@ -84,8 +100,7 @@ def _guided_odds(child: Record, odds: float, rival: float, growth: Growth) -> fl
     signals = child.signals
     signals[0], signals[1], signals[2], signals[3], signals[4] = 1, odds, 0, 0, rival
     if child.guide != NONE:
-        step = min(max(growth.guide[child.guide].step, 1 - _SUREST), _SUREST)
-        signals[2], signals[3], signals[4] = 1, math.log(step / (1 - step)), 0
+        signals[2], signals[3], signals[4] = 1, log_odds(growth.guide[child.guide].step), 0
     odds = 0.0
     for signal in range(_SIGNAL_COUNT):
         odds += growth.trust[signal] * signals[signal]
@@ -115,10 +130,12 @@ def _queue_children(
         odds = run_network(network, work.features[number])
         if guided:
             odds = _guided_odds(child, odds, rival, growth)
-        child.chance = 1 / (1 + math.exp(-odds))
-        total += child.chance
-    for number in range(count):  # the target accepts one child at most
-        work.waiting[first + number].chance *= work.nodes[parent].chance / max(1.0, total)
+        child.step = 1 / (1 + math.exp(-odds))
+        total += child.step
+    for number in range(count):
+        child = work.waiting[first + number]
+        child.step /= max(1.0, total)  # the target accepts one child at most
+        child.chance = work.nodes[parent].chance * corrected(child.step, growth.correction)
 
 
 @kernel

@@ -1,0 +1,1 @@
+"""Drafts for vLLM. Only `vllm_worker` touches vLLM itself."""

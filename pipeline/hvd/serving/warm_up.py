@@ -1,0 +1,18 @@
+"""Runs a proposer over made-up steps, so that no request waits for kernels to compile."""
+
+import numpy as np
+import torch
+
+from hvd.logits import top_tokens
+from hvd.serving.head import Head
+from hvd.serving.proposer import Proposer
+from hvd.serving.settings import ServingSettings
+from hvd.serving.step import Row, Step
+
+
+def compile_kernels(settings: ServingSettings, vocabulary: int) -> None:
+    proposer = Proposer(settings, vocabulary, 4, Head(in_lockstep=False), counts=False)
+    row = Row("", np.zeros(8, np.int32), 1, (), 64, False)
+    step = Step([row], lambda: top_tokens(torch.zeros(1, vocabulary)))
+    proposer.propose(lambda: step, lambda depth: ([[0]], [[0.5]]))
+    proposer.finish([row.name])

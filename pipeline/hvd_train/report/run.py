@@ -1,0 +1,76 @@
+"""What the earlier stages left for the report."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from hvd.bundle import WEIGHTS
+from hvd.cache.automaton import Ints
+from hvd.predictor import Predictor
+from hvd_train.config import Config
+from hvd_train.corpus import read_requests, whole_prompts
+from hvd_train.evaluate import REQUESTS
+from hvd_train.network import FeatureNetwork
+
+_MOST_PROMPTS = 600
+
+
+@dataclass(frozen=True)
+class Run:
+    config: Config
+    output: Path
+    predictor: Predictor
+
+    @property
+    def method(self) -> str:
+        """The one that the bundle uses unless it is told otherwise."""
+        return self.predictor.bundle.manifest.method
+
+    @cached_property
+    def network(self) -> FeatureNetwork:
+        return FeatureNetwork.load(self.predictor.bundle.check(WEIGHTS))
+
+    @cached_property
+    def metrics(self) -> Any:
+        return json.loads((self.output / "evaluate" / "metrics.json").read_bytes())
+
+    @cached_property
+    def requests(self) -> Any:
+        return json.loads((self.output / "evaluate" / REQUESTS).read_bytes())["requests"]
+
+    @cached_property
+    def tallies(self) -> pl.DataFrame:
+        """A row for each evaluated request and method."""
+        return pl.DataFrame(
+            {
+                "id": request["id"],
+                "workload": request["workload"],
+                "method": method,
+                "rate": tally["tokens"] / tally["cost"],
+                "cache_share": tally["cache_cycles"] / tally["cycles"],
+            }
+            for request in self.requests
+            for method, tally in request["methods"].items()
+            if tally["cycles"]
+        )
+
+    @cached_property
+    def workloads(self) -> dict[str, str]:
+        """Of each test request."""
+        return {request.id: request.workload for request in self._tests}
+
+    @cached_property
+    def prompts(self) -> dict[str, Ints]:
+        """Of the evaluated requests, or of an even sample of them."""
+        step = 1 + len(self.requests) // _MOST_PROMPTS
+        wanted = {request["id"] for request in self.requests[::step]}
+        pairs = zip(self._tests, whole_prompts(self._tests), strict=True)
+        return {request.id: prompt for request, prompt in pairs if request.id in wanted}
+
+    @cached_property
+    def _tests(self) -> list[Any]:
+        return [request for request in read_requests(self.output) if request.split == "test"]

@@ -1,0 +1,197 @@
+"""`hvd serve` on the real engine. HVD_TEST_BUNDLE names a bundle with a head; else one is trained."""
+
+import os
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from itertools import islice
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+import pytest
+import torch
+from prometheus_client.parser import text_string_to_metric_families
+
+from hvd import Predictor
+from hvd_train.workloads import Workload, read_workload
+
+ROOT = Path(__file__).parents[2]
+MAX_LENGTH = 384
+# So tight that prompts are read in chunks, and requests are preempted.
+OPTIONS = (
+    f"--enforce-eager --max-model-len {MAX_LENGTH} --max-num-seqs 8 --max-num-batched-tokens 128 "
+    "--block-size 32 --num-gpu-blocks-override 32 --kv-cache-memory-bytes 100M"
+)
+ENVIRONMENT = {
+    **({} if torch.cuda.is_available() else {"VLLM_TARGET_DEVICE": "cpu"}),
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    **os.environ,
+    "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+}
+PLAIN = "VLLM_NO_USAGE_STATS=1 VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo vllm serve"
+TOKENS = 64
+
+
+class Server:
+    def __init__(self, process, port):
+        self.process, self.address = process, f"http://127.0.0.1:{port}"
+        self.client = openai.OpenAI(base_url=f"{self.address}/v1", api_key="none", max_retries=0)
+
+    def answer(self, messages, stream=False, pieces=None, **options):
+        options = {"temperature": 0, "max_tokens": TOKENS, **options}
+        model = self.client.models.list().data[0].id
+        reply = self.client.chat.completions.create(
+            model=model, messages=messages, stream=stream, **options
+        )
+        if not stream:
+            return reply.choices[0].message.content
+        with reply:  # closing it early aborts the request
+            return "".join(piece.choices[0].delta.content or "" for piece in islice(reply, pieces))
+
+    def counted(self, name, **labels):
+        families = text_string_to_metric_families(httpx.get(f"{self.address}/metrics").text)
+        found = [
+            sample.value
+            for family in families
+            for sample in family.samples
+            if sample.name == name and labels.items() <= sample.labels.items()
+        ]
+        return sum(found) if found else None
+
+
+@contextmanager
+def serving(command, folder):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    log = folder / "server.log"
+    with log.open("w") as file:
+        process = subprocess.Popen(
+            f"{command} {OPTIONS} --port {port}",
+            shell=True,
+            env={**ENVIRONMENT, "TMPDIR": str(folder)},
+            stdout=file,
+            stderr=file,
+            start_new_session=True,
+        )
+    try:
+        server, deadline = Server(process, port), time.monotonic() + 600
+        while True:
+            assert process.poll() is None, log.read_text()[-6000:]
+            assert time.monotonic() < deadline, log.read_text()[-6000:]
+            with suppress(httpx.HTTPError):
+                httpx.get(f"{server.address}/health").raise_for_status()
+                break
+            time.sleep(1)
+        yield server
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+@pytest.fixture(scope="module")
+def bundle():
+    if given := os.environ.get("HVD_TEST_BUNDLE"):
+        return Path(given)
+    output = ROOT / "artifacts" / "test_vllm"
+    if not (output / "export").is_dir():
+        small = ["drafter.train={epochs: 3, steps_ahead: 1}", "traces.max_new_tokens=64"]
+        command = ["hvd-train", "--config", "demo.yaml", "--output", output, "--stage", "export"]
+        subprocess.run([*command, *small, "train.wandb=disabled"], env=ENVIRONMENT, check=True)
+    return output / "export"
+
+
+@pytest.fixture(scope="module")
+def prompts():
+    """Synthetic edits, which the cache suits, and questions that no bundle has seen."""
+    edits = read_workload(Workload(builtin="edit"), Path())
+    topics = ("tides", "yeast", "rainbows", "magnets")
+    return [
+        *(row.messages for row in list(edits)[-4:]),
+        *([{"role": "user", "content": f"Explain how {topic} work."}] for topic in topics),
+    ]
+
+
+@pytest.fixture(scope="module")
+def expected(bundle, prompts, tmp_path_factory):
+    model = shlex.quote(Predictor.load(bundle).bundle.manifest.target.model)
+    command = f"{PLAIN} {model} --host 127.0.0.1 --dtype float32"
+    with (
+        serving(command, tmp_path_factory.mktemp("plain")) as server,
+        ThreadPoolExecutor(8) as pool,
+    ):
+        longest = pool.submit(to_the_limit, server, prompts)
+        return [*pool.map(server.answer, prompts), longest.result()]
+
+
+def to_the_limit(server, prompts):
+    messages = [{"role": "user", "content": "Go on: " + "one two three " * 100}]
+    return server.answer(messages, max_tokens=None, extra_body={"ignore_eos": True})
+
+
+@pytest.fixture(scope="module", params=["head", "no head"])
+def server(request, bundle, expected, tmp_path_factory):
+    """One mode runs through `hvd serve`, the other through the command that it prints."""
+    command = shlex.join(["hvd", "serve", "--bundle", str(bundle)])
+    if request.param == "no head":
+        printing = f"{command} --no-head --print"
+        command = subprocess.check_output(printing, shell=True, env=ENVIRONMENT, text=True).strip()
+    with serving(command, tmp_path_factory.mktemp("hvd")) as server:
+        server.has_head = request.param == "head"
+        yield server
+        assert server.counted("hvd_faults_total") == 0
+
+
+def test_eight_requests_give_the_text_of_plain_vllm(server, prompts, expected):
+    def ask(number):
+        if number == 7:
+            return server.answer(prompts[number], stream=True, pieces=3)
+        return server.answer(prompts[number], stream=number % 2 == 1)
+
+    with ThreadPoolExecutor(8) as pool:
+        *answers, aborted = pool.map(ask, range(8))
+    assert answers == expected[:7]
+    assert expected[7].startswith(aborted)
+    assert aborted != expected[7]
+    assert server.counted("vllm:num_preemptions_total") > 0
+
+    accepted = server.counted("hvd_accepted_tokens_total")
+    assert accepted >= server.counted("vllm:spec_decode_num_accepted_tokens_total") > 0.9 * accepted
+    assert server.counted("hvd_predicted_tokens_total") > 0
+    assert server.counted("hvd_accepted_tokens_total", source="cache")
+    assert bool(server.counted("hvd_accepted_tokens_total", source="eagle3")) == server.has_head
+
+    deadline = time.monotonic() + 30
+    while server.counted("hvd_open_requests") and time.monotonic() < deadline:
+        time.sleep(0.2)
+    assert server.counted("hvd_open_requests") == 0
+
+
+def test_a_request_may_run_to_the_models_limit(server, prompts, expected):
+    with ThreadPoolExecutor() as pool:
+        beside = pool.submit(server.answer, prompts[0])
+        assert [to_the_limit(server, prompts), beside.result()] == [expected[8], expected[0]]
+
+
+@pytest.mark.parametrize("narrow", [{"top_p": 1e-6}, {"extra_body": {"top_k": 1}}])
+def test_drafts_are_verified_with_the_requests_sampling_settings(server, prompts, expected, narrow):
+    assert server.answer(prompts[5], temperature=1.5, **narrow) == expected[5]
+    assert server.counted("hvd_accepted_tokens_total", decoding="sampled")
+
+
+def test_it_listens_on_loopback_only(server):
+    first = psutil.Process(server.process.pid)
+    hosts = {
+        connection.laddr.ip
+        for process in (first, *first.children(recursive=True))
+        for connection in process.net_connections()
+        if connection.status == psutil.CONN_LISTEN
+    }
+    assert hosts == {"127.0.0.1"}

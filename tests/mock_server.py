@@ -1,0 +1,95 @@
+"""Schedules and verifies as vLLM does, for a target whose outputs are given."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from hvd.serving.head import Head
+from hvd.serving.proposer import Proposer
+from hvd.serving.settings import ServingSettings
+from hvd.serving.step import Row, Step
+from tiny import VOCABULARY
+
+
+@dataclass
+class Served:
+    name: str
+    script: list[int]  # the prompt and the whole output
+    length: int  # of what is known
+    unread: int  # chunks before its next token
+    is_sampled: bool = False
+    draft: list[int] = field(default_factory=list)
+
+    @property
+    def rest(self):
+        return self.script[self.length :]
+
+
+class MockServer:
+    def __init__(self, bundle, seconds=lambda tokens: 1 + 0.01 * tokens, head=None, **settings):
+        """`head` gives a request's next tokens as the EAGLE3 head would."""
+        self.now, self._seconds, self._head = 0.0, seconds, head
+        self.running, self.drafts, self.head_depths = [], [], []
+        self.drafting_seconds = 0.0
+        lockstep = settings.pop("in_lockstep", False)
+        self.proposer = Proposer(
+            ServingSettings(bundle=str(bundle), **settings),
+            VOCABULARY,
+            16,
+            Head(lockstep, lambda: self.now) if head else None,
+            clock=lambda: self.now,
+        )
+
+    def add(self, name, prompt, output, chunks=1, is_sampled=False):
+        self.running.append(Served(name, prompt + output, len(prompt), chunks - 1, is_sampled))
+        return self.running[-1]
+
+    def remove(self, request):
+        self.running.remove(request)
+        self.proposer.finish([request.name])
+
+    def step(self, batch=None):
+        batch = list(self.running if batch is None else batch)
+        rows, best = [], []
+        for request in batch:
+            best += (request.rest + [0] * 17)[: len(request.draft) + 1]
+            gained = 0
+            if request.unread:
+                request.unread -= 1
+            else:
+                gained = 1
+                while request.draft[gained - 1 : gained] == request.rest[gained - 1 : gained]:
+                    gained += 1
+            request.length += gained
+            tokens = np.array(request.script[: request.length], np.int32)
+            most = len(request.script)
+            rows.append(Row(request.name, tokens, gained, request.draft, most, request.is_sampled))
+        self.now += self._seconds(len(best))
+
+        def predictions():
+            self.now += self.drafting_seconds
+            return np.array(best, np.int32)[:, None], np.full((len(best), 1), 0.9, np.float32)
+
+        def run_head(depth):
+            self.head_depths.append(depth)
+            self.now += 0.02 * max(1, depth)
+            tokens = [self._head(request)[:depth] for request in batch]
+            return tokens, [[0.9] * len(each) for each in tokens]
+
+        drafts = self.proposer.propose(
+            lambda: Step(rows, predictions), run_head if self._head else None
+        )
+        for request in batch:
+            request.draft = drafts.get(request.name, [])
+            assert len(request.draft) <= min(16, max(0, len(request.rest) - 1))
+            if not request.rest:
+                self.remove(request)
+        self.drafts.append(drafts)
+        return drafts
+
+    def drain(self):
+        """Returns the number of steps."""
+        before = len(self.drafts)
+        while self.running:
+            self.step()
+        return len(self.drafts) - before
