@@ -79,7 +79,7 @@ def test_the_estimate_counts_the_cycles_that_decoding_takes(finished):
     )
     timed = [trace for trace, _ in sample_traces(read_traces(finished.output), "test", 3)]
     network = FeatureNetwork.load(finished.bundle / "predictor.safetensors")
-    estimated = _estimated(config, predictor, network, timed)["methods"]["suffix"]
+    estimated = _estimated(config, predictor, network, timed)[0]["methods"]["suffix"]
     assert (
         estimated["cycles_per_1k"]
         == metrics_of(finished.output)["methods"]["suffix"]["cycles_per_1k"]
@@ -122,7 +122,7 @@ def test_a_bundle_is_timed_on_new_prompts(finished, output, tmp_path):
     metrics = metrics_of(tmp_path / "drift")
     assert (metrics["estimate"], metrics["prompts"]) == (False, 2)
     assert metrics["methods"]["hvd"]["identical_to_greedy"] == 1
-    assert len(fresh_stages(hvd_train(None, tmp_path / "drift", *arguments))) == 4
+    assert len(fresh_stages(hvd_train(None, tmp_path / "drift", *arguments))) == 5
     assert "training run" in error_of(hvd_train(None, output, *arguments, succeeds=False))
 
     manifest = output / "export" / "manifest.json"

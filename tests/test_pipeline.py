@@ -134,15 +134,16 @@ def test_a_wrong_token_fails_the_evaluation(finished, tmp_path, monkeypatch, dty
     model = save_tiny(tmp_path / "model", initializer_range=0.3)
     options = [f"target.model={model}", f"target.dtype={dtype}", "train.threshold=1"]
     hvd_train(finished.config, tmp_path / "out", *options)
-    honest = timing.run_request
+    honest = timing._decode
 
     def faulty(engine, prompt, most, policy, memory):
-        result = honest(engine, prompt, most, policy, memory)
+        request = honest(engine, prompt, most, policy, memory)
         if policy.drafter:
-            result.token_ids[-1] = (result.token_ids[-1] + 1) % 250
-        return result
+            tokens = request.cycles[-1].tokens
+            tokens[-1] = (tokens[-1] + 1) % 250
+        return request
 
-    monkeypatch.setattr(timing, "run_request", faulty)
+    monkeypatch.setattr(timing, "_decode", faulty)
     for record in (tmp_path / "out" / "evaluate" / "prompts").iterdir():
         record.unlink()
     assert message in error_of(

@@ -1,4 +1,4 @@
-"""`hvd serve` on the real engine. HVD_TEST_BUNDLE names a bundle with a head; else one is trained."""
+"""`hvd serve` on the real engine. It trains a small bundle, unless HVD_TEST_BUNDLE names one."""
 
 import os
 import shlex

@@ -14,7 +14,7 @@ from hvd_train.report.run import Run
 from hvd_train.states import Batch, States
 
 _MOST_STATES = 100_000
-_BATCH, _MOST_STEPS = 512, 600
+_BATCH, _STEPS_PER_EPOCH, _MOST_STEPS = 512, 30, 600
 _LEARNING_RATE = 3e-3
 
 
@@ -47,7 +47,7 @@ def _sample(run: Run, split: Split) -> Batch | None:
 
 
 def _fit(features: Tensor, accepted: Tensor, settings: TrainConfig) -> FeatureNetwork:
-    steps = min(_MOST_STEPS, settings.epochs * (1 + len(accepted) // _BATCH))
+    steps = min(_MOST_STEPS, settings.epochs * _STEPS_PER_EPOCH)
     with torch.random.fork_rng([]):
         torch.manual_seed(settings.seed)
         network = FeatureNetwork(features.shape[1], settings.hidden_layers, settings.hidden_size)

@@ -1,0 +1,29 @@
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_the_python_example_runs(finished, tmp_path, monkeypatch, capsys):
+    [example] = re.findall(r"```python\n(.*?)```", PAGES[0].read_text(), re.DOTALL)
+    shutil.copytree(finished.bundle, tmp_path / "artifacts" / "demo" / "export")
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec(example, names)
+    result = names["result"]
+    assert result.token_ids
+    assert capsys.readouterr().out == f"{result.text} {result.stats.cycles}\n"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
