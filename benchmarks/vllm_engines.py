@@ -49,9 +49,9 @@ class Engine:
         core = self._engine.engine_core.engine_core
         self._scheduler, self._worker = core.scheduler, core.model_executor.driver_worker.worker
 
-        from hvd.serving.vllm_worker import mend_cpu_sampling
+        from hvd.serving.vllm_worker import mend_sampling
 
-        mend_cpu_sampling()  # the peers need it too
+        mend_sampling()  # the peers need it too
 
     def begin(self, prompts, sampling, concurrency, warm_outputs, setting):
         """Nothing of earlier requests is left, and every cache holds the same earlier outputs."""
@@ -74,7 +74,9 @@ class Engine:
             assert hasattr(drafter, name), name
             setattr(drafter, name, value)
         if hooks := getattr(self._worker, "hooks", None):
-            hooks.restart()
+            from hvd.serving.vllm_worker import make_proposer
+
+            hooks.proposer = make_proposer(self._worker.vllm_config)
         elif hasattr(drafter, "suffix_cache"):
             cache = drafter.suffix_cache = type(drafter.suffix_cache)(drafter.max_tree_depth)
             for number, output in enumerate(warm_outputs):

@@ -10,6 +10,8 @@ from hvd.serving.settings import ServingSettings
 from hvd.serving.step import Row, Step
 from tiny import VOCABULARY
 
+CHUNK = 30
+
 
 @dataclass
 class Served:
@@ -30,7 +32,7 @@ class MockServer:
         """`head` gives a request's next tokens as the EAGLE3 head would."""
         self.now, self._seconds, self._head = 0.0, seconds, head
         self.running, self.drafts, self.head_depths = [], [], []
-        self.drafting_seconds = 0.0
+        self.drafting_seconds, self.head_seconds, self.head_probability = 0.0, 0.02, 0.9
         lockstep = settings.pop("in_lockstep", False)
         self.proposer = Proposer(
             ServingSettings(bundle=str(bundle), **settings),
@@ -53,7 +55,7 @@ class MockServer:
         rows, best = [], []
         for request in batch:
             best += (request.rest + [0] * 17)[: len(request.draft) + 1]
-            gained = 0
+            gained, read = 0, CHUNK if request.unread else 1 + len(request.draft)
             if request.unread:
                 request.unread -= 1
             else:
@@ -63,8 +65,10 @@ class MockServer:
             request.length += gained
             tokens = np.array(request.script[: request.length], np.int32)
             most = len(request.script)
-            rows.append(Row(request.name, tokens, gained, request.draft, most, request.is_sampled))
-        self.now += self._seconds(len(best))
+            rows.append(
+                Row(request.name, tokens, gained, request.draft, read, most, request.is_sampled)
+            )
+        self.now += self._seconds(sum(row.scheduled for row in rows))
 
         def predictions():
             self.now += self.drafting_seconds
@@ -72,9 +76,9 @@ class MockServer:
 
         def run_head(depth):
             self.head_depths.append(depth)
-            self.now += 0.02 * max(1, depth)
+            self.now += self.head_seconds * max(1, depth)
             tokens = [self._head(request)[:depth] for request in batch]
-            return tokens, [[0.9] * len(each) for each in tokens]
+            return tokens, [[self.head_probability] * len(each) for each in tokens]
 
         drafts = self.proposer.propose(
             lambda: Step(rows, predictions), run_head if self._head else None

@@ -10,6 +10,7 @@ from safetensors.numpy import save_file
 from hvd.bundle import file_digest
 from hvd.cache.candidates import CANDIDATE_FEATURES
 from hvd.cache.features import FEATURE_NAMES
+from hvd.serving.head import FIRST_DEPTH
 from hvd.serving.planner import Planner
 from hvd.serving.settings import ServingSettings
 from hvd.serving.step_costs import StepCosts
@@ -28,6 +29,11 @@ def copying(seed, length=120):
     """A prompt, and an output that repeats it."""
     text = noise(length, seed)
     return text, text[3:]
+
+
+def editing(seed):
+    text = noise(1200, seed)
+    return text, [token + (place % 9 == 0) for place, token in enumerate(text)]
 
 
 def counted(name, **labels):
@@ -129,7 +135,7 @@ def test_state_follows_requests_through_any_schedule(bundle, method, seed):
     server.drain()
     assert len(ended) > 20
     assert not proposer._open
-    assert not proposer._decoding
+    assert not proposer._unfinished
     assert counted("open_requests") == 0
 
 
@@ -179,7 +185,7 @@ def test_workers_in_lockstep_run_the_head_alike(bundle):
     server = MockServer(bundle, head=lambda request: request.rest[:8], in_lockstep=True)
     server.add("a", *copying(7), chunks=2)
     server.drain()
-    assert len(set(server.head_depths)) == 1
+    assert set(server.head_depths) == {FIRST_DEPTH}  # the depth of the workers that draft nothing
 
 
 def test_drafts_shrink_as_load_grows(bundle):
@@ -187,9 +193,7 @@ def test_drafts_shrink_as_load_grows(bundle):
     for load in (1, 8, 48):
         server = MockServer(bundle, lambda tokens: max(1, tokens / 24))
         for number in range(load):
-            text = noise(400, number)
-            edited = [token + (place % 9 == 0) for place, token in enumerate(text)]
-            server.add(str(number), text, edited * 3)
+            server.add(str(number), *editing(number))
         for _ in range(90):
             server.step()
         lengths.append(mean_draft(server, 40))
@@ -197,12 +201,48 @@ def test_drafts_shrink_as_load_grows(bundle):
     assert lengths[2] < 1
 
 
+@pytest.mark.parametrize("traffic", ["an arrival in every step", "halves take turns"])
+def test_drafts_shrink_on_a_server_that_is_never_steady(bundle, traffic):
+    server = MockServer(bundle, lambda tokens: max(1, tokens / 24))
+    for number in range(64):
+        server.add(str(number), *editing(number))
+    for step in range(60):
+        if traffic == "halves take turns":
+            server.step(server.running[step % 2 :: 2])
+        else:
+            server.add(f"new {step}", [1, 2], [3], chunks=2)
+            server.step()
+    assert mean_draft(server, 20) < 3
+
+
+def test_a_stall_does_not_silence_the_head_for_long(bundle):
+    server = MockServer(bundle, head=lambda request: request.rest[:8])
+    server.add("a", [1], noise(9000, 14))
+    for step in range(600):
+        server.head_seconds = 100 if step == 4 else 0.02
+        server.step()
+    assert min(server.head_depths[-20:]) > 2
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_head_that_gives_nan_spoils_nothing(bundle, method):
+    server = MockServer(bundle, head=lambda request: request.rest[:2], method=method)
+    server.head_probability = float("nan")
+    server.add("a", [1], noise(20, 15))
+    server.drain()
+    server.add("b", *copying(16))
+    assert server.drain() < 40
+    assert np.isfinite(counted("predicted_tokens_total"))
+
+
 def test_drafting_stops_while_it_costs_more_than_it_saves(bundle):
     server = MockServer(bundle)
-    server.drafting_seconds = 0.5
-    server.add("a", [1], noise(200, 8))
+    server.drafting_seconds, before = 20, counted("drafted_tokens_total")
+    server.add("a", *copying(8, 300))
     server.drain()
-    assert sum(map(bool, server.drafts)) < 30
+    lengths = [len(drafts["a"]) for drafts in server.drafts if drafts]
+    assert len(lengths) < len(server.drafts) / 8
+    assert 0 < sum(lengths) == counted("drafted_tokens_total") - before
     server.drafting_seconds = 0
     server.add("b", *copying(9, 600))
     assert server.drain() < 200
@@ -249,15 +289,18 @@ def test_a_lasting_fault_does_not_fill_the_log(bundle, monkeypatch, caplog):
 
 def test_ids_outside_the_vocabulary_are_harmless(bundle):
     server = MockServer(bundle)
-    server.add("a", [-7, 10**9] * 20, noise(20, 13))
+    server.add("a", [5, 6, 7, -7, 10**9] * 20, [5, 6, 7, *noise(20, 13)])
     server.drain()
-    assert all(0 <= token < VOCABULARY for drafts in server.drafts for token in drafts.get("a", ()))
+    drafted = [token for drafts in server.drafts for token in drafts.get("a", ())]
+    assert 0 <= min(drafted) <= max(drafted) < VOCABULARY
 
 
-def test_warming_up_counts_nothing(bundle):
-    before = counted("drafted_tokens_total")
+def test_warming_up_goes_through_planning_and_leaves_nothing(bundle, monkeypatch):
+    plans, plan = [], Planner.plan
+    monkeypatch.setattr(Planner, "plan", lambda *given: plans.append(plan(*given)) or plans[-1])
     compile_kernels(ServingSettings(bundle=str(bundle)), VOCABULARY)
-    assert counted("drafted_tokens_total") == before
+    assert len(plans) == 1
+    assert counted("open_requests") == 0
 
 
 @pytest.mark.parametrize(
@@ -275,6 +318,6 @@ def test_costs_are_learnt_despite_noise_and_stalls(seconds):
         drafted = rng.integers(0, rng.choice([1, 4, 16]), rows)
         stall = 30 if step % 50 == 0 else 1
         took = seconds(rows + drafted.sum()) * rng.uniform(0.9, 1.1) * stall
-        costs.record(rng.integers(50, 500, rows), drafted, took)
+        costs.record(rng.integers(50, 500, rows), drafted + 1, 0, took)
     for tokens in (1, 2, 8, 64, 256):
         assert costs.curve.of_tokens(tokens) == pytest.approx(seconds(tokens), rel=0.2)

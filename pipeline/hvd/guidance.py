@@ -15,7 +15,7 @@ _LEARNING_RATE = 0.01
 
 _EXPECTED_TOKENS = (1.5, 2.5, 4.0)  # the edges between kinds of cycle
 # In passes of the target:
-_FIRST_CREDIT, _MOST_CREDIT = 4.0, 40.0
+_LEAST_CREDIT, _FIRST_CREDIT, _MOST_CREDIT = -4.0, 4.0, 40.0
 _ALLOWANCE = 0.01  # for every cycle without the drafter, so that it is tried again
 
 
@@ -47,7 +47,7 @@ class Ledger:
 
     def book(self, expected: float, gain: float) -> None:
         kind = np.searchsorted(_EXPECTED_TOKENS, expected)
-        self._credit[kind] = min(_MOST_CREDIT, self._credit[kind] + gain)
+        self._credit[kind] = min(max(self._credit[kind] + gain, _LEAST_CREDIT), _MOST_CREDIT)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """`hvd serve` on the real engine. It trains a small bundle, unless HVD_TEST_BUNDLE names one."""
 
 import os
+import re
 import shlex
 import signal
 import socket
@@ -128,7 +129,18 @@ def expected(bundle, prompts, tmp_path_factory):
         ThreadPoolExecutor(8) as pool,
     ):
         longest = pool.submit(to_the_limit, server, prompts)
-        return [*pool.map(server.answer, prompts), longest.result()]
+        return [*pool.map(server.answer, prompts), longest.result(), crowd(server)]
+
+
+def crowd(server):
+    """They start small, and outgrow the server's memory together."""
+
+    def ask(number):
+        messages = [{"role": "user", "content": f"Tell story number {number}."}]
+        return server.answer(messages, max_tokens=130, extra_body={"ignore_eos": True})
+
+    with ThreadPoolExecutor(8) as pool:
+        return list(pool.map(ask, range(8)))
 
 
 def to_the_limit(server, prompts):
@@ -160,7 +172,6 @@ def test_eight_requests_give_the_text_of_plain_vllm(server, prompts, expected):
     assert answers == expected[:7]
     assert expected[7].startswith(aborted)
     assert aborted != expected[7]
-    assert server.counted("vllm:num_preemptions_total") > 0
 
     accepted = server.counted("hvd_accepted_tokens_total")
     assert accepted >= server.counted("vllm:spec_decode_num_accepted_tokens_total") > 0.9 * accepted
@@ -174,6 +185,11 @@ def test_eight_requests_give_the_text_of_plain_vllm(server, prompts, expected):
     assert server.counted("hvd_open_requests") == 0
 
 
+def test_preempted_requests_go_on_where_they_were(server, expected):
+    assert crowd(server) == expected[9]
+    assert server.counted("vllm:num_preemptions_total") > 0
+
+
 def test_a_request_may_run_to_the_models_limit(server, prompts, expected):
     with ThreadPoolExecutor() as pool:
         beside = pool.submit(server.answer, prompts[0])
@@ -184,6 +200,23 @@ def test_a_request_may_run_to_the_models_limit(server, prompts, expected):
 def test_drafts_are_verified_with_the_requests_sampling_settings(server, prompts, expected, narrow):
     assert server.answer(prompts[5], temperature=1.5, **narrow) == expected[5]
     assert server.counted("hvd_accepted_tokens_total", decoding="sampled")
+
+
+def test_several_choices_logprobs_and_a_grammar(server, prompts, expected):
+    reply = server.client.chat.completions.create(
+        model=server.client.models.list().data[0].id,
+        messages=prompts[1],
+        n=2,
+        logprobs=True,
+        temperature=1,
+        max_tokens=TOKENS,
+        extra_body={"top_k": 1},
+    )
+    assert [choice.message.content for choice in reply.choices] == [expected[1]] * 2
+    assert all(choice.logprobs.content for choice in reply.choices)
+    pattern = r"(red, green, ){6}(blue|black)"
+    grammar = {"structured_outputs": {"regex": pattern}}
+    assert re.fullmatch(pattern, server.answer(prompts[4], extra_body=grammar))
 
 
 def test_it_listens_on_loopback_only(server):

@@ -135,7 +135,9 @@ def _queue_children(
     for number in range(count):
         child = work.waiting[first + number]
         child.step /= max(1.0, total)  # the target accepts one child at most
-        child.chance = work.nodes[parent].chance * corrected(child.step, growth.correction)
+        # Guided odds are learnt live already.
+        step = child.step if guided else corrected(child.step, growth.correction)
+        child.chance = work.nodes[parent].chance * step
 
 
 @kernel

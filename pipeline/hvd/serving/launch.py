@@ -90,6 +90,9 @@ def plan_launch(
     if clashes := given.intersection(_OURS):
         raise HVDError(f"hvd serve decides {min(clashes)} itself; remove it, or edit --print's.")
     defaults = {"--host": "127.0.0.1", "--dtype": target.dtype}
+    if given.isdisjoint(("-cc", "--enforce-eager")):
+        # With whole-step graphs, vLLM pads every step to a multiple of the longest draft.
+        defaults["--compilation-config"] = json.dumps({"cudagraph_mode": "PIECEWISE"})
     if target.revision and not model:
         defaults["--revision"] = target.revision
     ours = {
@@ -134,7 +137,9 @@ def _without_additional_config(options: Sequence[str]) -> tuple[list[str], dict[
             continue
         name, _, value = word.partition("=")
         try:
-            additional |= {**json.loads("." if "." in name else value or next(words, ""))}
+            if "." in name:
+                raise ValueError(name)
+            additional |= {**json.loads(value or next(words, ""))}
         except (TypeError, ValueError):
             raise HVDError("Give --additional-config as one JSON object.") from None
     return others, additional

@@ -4,7 +4,8 @@ _STEPS_PER_PROBE = 128
 _FIRST_PROBES = (2, 3, 12)
 _REST_STEPS, _LONGEST_REST = 32, 256
 _NOTICEABLE_SHARE = 0.05  # of a step; under that, drafting is never worth stopping
-_SMOOTHING = 0.25
+_SMOOTHING = 0.1
+_WORST_PROFIT = -0.4  # so that one stall does not stop it
 
 
 class Pace:
@@ -25,9 +26,9 @@ class Pace:
     def judge(self, saved: float, spent: float) -> None:
         """In plain steps. Under heavy load, drafting itself can take more than its drafts save."""
         self._rest_after_fault = 0
-        self._profit += _SMOOTHING * (saved - spent - self._profit)
+        self._profit += _SMOOTHING * (max(saved - spent, _WORST_PROFIT) - self._profit)
         if self._profit < -_NOTICEABLE_SHARE:
-            self._rest = _REST_STEPS
+            self._rest, self._profit = _REST_STEPS, 0.0
 
     def fail(self) -> None:
         """A fault that keeps coming back must not fill the log."""

@@ -1,5 +1,6 @@
 """Chooses each request's draft for the server's next step. vLLM verifies chains only."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -57,9 +58,8 @@ class Planner:
             tokens, probabilities = head.drafts()
             for row in rows if tokens else ():
                 root, room = needs[row].root, needs[row].room
-                guides[row] = Tree.chain(
-                    root, tokens[row][:room], "drafter", probabilities[row][:room]
-                )
+                steps = [0.0 if math.isnan(step) else step for step in probabilities[row][:room]]
+                guides[row] = Tree.chain(root, tokens[row][:room], "drafter", steps)
             return guides, head.asking / len(rows)
 
         choose = self._token_by_token if self._allocator else self._by_payoff
@@ -72,9 +72,17 @@ class Planner:
             head.adjust(any(_agreed(chains[row], it) == len(it) - 1 for row, it in guides.items()))
         return plans
 
-    def learn(self, sources: Sources, verified: int, path: list[int]) -> None:
+    def learn(
+        self, sources: Sources, calibration: Calibration, steps: list[float], accepted: int
+    ) -> None:
+        """`steps` are those of the verified part of the request's last plan."""
+        guided = 0
         if self._allocator and self._head:
-            self._allocator.guidance.trust.learn(sources.work.nodes[:verified], path)
+            nodes = sources.work.nodes[: len(steps) + 1]
+            self._allocator.guidance.trust.learn(nodes, list(range(accepted + 1)))
+            guided = int(nodes["signals"][1:, 0].sum())  # they lead the chain
+        if accepted >= guided:
+            calibration.learn(steps[guided:], accepted - guided)
 
     def _token_by_token(
         self, needs: Mapping[int, Need], costs: PassCosts, consult: Consult | None

@@ -22,6 +22,9 @@ from hvd.serving.step_costs import StepCosts
 
 log = logging.getLogger("hvd")
 
+# Each has a row of logits, and vLLM sets memory aside for only two rows a request.
+_MOST_DRAFTED_IN_A_STEP = 512
+
 
 @dataclass
 class _Open:
@@ -38,11 +41,9 @@ class Proposer:
         vocabulary: int,
         most_drafted: int,
         head: Head | None = None,
-        counts: bool = True,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         predictor = Predictor.load(settings.bundle)
-        predictor.check_tokens(vocabulary, None)
         bundle = predictor.bundle
         self._memory = Memory.of(
             bundle.manifest.cache, bundle.warm_cache(vocabulary), settings.remember
@@ -51,38 +52,35 @@ class Proposer:
         self._vocabulary = vocabulary
         self._most_drafted = most_drafted
         self._head = head
-        self._counts = counts  # of several workers, only one does
         self._clock = clock
         self._planner = Planner(predictor, settings.method_for(predictor), head)
         self._costs = StepCosts(most_drafted)
         self._pace = Pace()
         self._calibrations = {is_sampled: Calibration() for is_sampled in (False, True)}
         self._open: dict[str, _Open] = {}
-        self._decoding: set[str] = set()  # in the last step
+        self._unfinished: set[str] = set()
         self._ended = 0.0
 
     def finish(self, names: Iterable[str]) -> None:
         """These requests have ended or were aborted. Unknown names are ignored."""
         for name in names:
-            self._decoding.discard(name)
+            self._unfinished.discard(name)
             if request := self._open.pop(name, None):
                 try:
                     self._memory.cache.close(request.sources.lookup)
                 except Exception as error:
                     self._report(error)
-        if self._counts:
-            counters.OPEN_REQUESTS.set(len(self._open))
+        counters.OPEN_REQUESTS.set(len(self._open))
 
     def propose(
         self, read_step: Callable[[], Step], run_head: RunHead | None
     ) -> dict[str, list[int]]:
         """Drafts by request. It never raises."""
-        started, drafts = self._clock(), {}
         try:
             if self._head and run_head:
                 self._head.begin(run_head)
             try:
-                drafts = self._propose(read_step(), started)
+                drafts = self._propose(read_step())
             finally:
                 if self._head:
                     self._head.end()
@@ -94,15 +92,17 @@ class Proposer:
         self._ended = self._clock()
         return drafts
 
-    def _propose(self, step: Step, started: float) -> dict[str, list[int]]:
-        is_steady = self._time_step(step.rows, started)
-        if self._pace.take_rest():
+    def _propose(self, step: Step) -> dict[str, list[int]]:
+        started = self._clock()
+        is_usual = self._time_step(step.rows, started)
+        rests = self._pace.take_rest()
+        if rests and not any(row.draft for row in step.rows):
             return {}
         needs = self._take_in(step)
-        if not needs or self._pace.take_probe():
+        if rests or not needs or self._pace.take_probe():
             return {}
         plans = self._planner.plan(needs, self._costs.curve)
-        if is_steady:
+        if is_usual:
             contexts = [need.sources.lookup.length for need in needs.values()]
             saved = self._costs.saved_by([plan.chain for plan in plans.values()], contexts)
             self._pace.judge(saved, (self._clock() - started) / self._costs.plain(contexts))
@@ -113,20 +113,27 @@ class Proposer:
         return drafts
 
     def _time_step(self, rows: Sequence[Row], now: float) -> bool:
-        """Returns False for a step that read a prompt or may have followed a pause."""
-        is_steady = all(row.gained and row.name in self._decoding for row in rows)
-        self._decoding = {row.name for row in rows if row.gained}
-        if is_steady:
-            seconds = now - self._ended + (self._head.catching_up if self._head else 0)
-            contexts = [len(row.tokens) - row.gained for row in rows]
-            self._costs.record(contexts, [len(row.draft) for row in rows], seconds)
+        """Returns whether its times stand for those of the next steps."""
+        follows_pause = self._unfinished.isdisjoint(row.name for row in rows)
+        self._unfinished.update(row.name for row in rows)
+        if follows_pause:
+            return False
+        of_prompts = sum(row.scheduled - 1 - len(row.draft) for row in rows)
+        self._costs.record(
+            [len(row.tokens) - row.gained for row in rows],
+            [row.scheduled for row in rows],
+            of_prompts,
+            now - self._ended + (self._head.catching_up if self._head else 0),
+        )
+        is_usual = of_prompts <= 2 * self._costs.usual_prompt_tokens
         if self._head:
-            self._head.is_timed = is_steady
-        return is_steady
+            self._head.is_timed = is_usual
+        return is_usual
 
     def _take_in(self, step: Step) -> dict[int, Need]:
         ids, probabilities = step.predictions()
         needs, end = {}, 0
+        most = min(self._most_drafted, max(1, _MOST_DRAFTED_IN_A_STEP // len(step.rows)))
         for index, row in enumerate(step.rows):
             first, end = end, end + len(row.draft) + 1
             if not row.gained:
@@ -137,7 +144,7 @@ class Proposer:
             learns = self._memory.learns
             sources.observe(tokens, ids[first:end], probabilities[first:end], path, learns)
             sources.lookup.extend(self._known(row.tokens[sources.lookup.length :]).tolist())
-            if (room := min(row.max_length - len(row.tokens) - 1, self._most_drafted)) > 0:
+            if (room := min(row.max_length - len(row.tokens) - 1, most)) > 0:
                 needs[index] = Need(sources, room, self._calibrations[row.is_sampled])
         return needs
 
@@ -145,8 +152,7 @@ class Proposer:
         lookup = self._memory.cache.open(self._known(row.tokens[: -row.gained]))
         sources = Sources(lookup, self._memory.lessons.successors, self._token_classes)
         self._open[row.name] = _Open(sources)
-        if self._counts:
-            counters.OPEN_REQUESTS.set(len(self._open))
+        counters.OPEN_REQUESTS.set(len(self._open))
         return self._open[row.name]
 
     def _settle(self, request: _Open, row: Row) -> tuple[int, list[int]]:
@@ -154,21 +160,19 @@ class Proposer:
         plan, request.plan = request.plan, None
         verified = len(plan.chain.path_along(row.draft)) - 1 if plan else 0
         accepted = min(row.gained - 1, verified)
-        path = list(range(accepted + 1))
         if plan and verified:
             steps = plan.steps[:verified]
-            self._calibrations[row.is_sampled].learn(steps, accepted)
-            self._planner.learn(request.sources, verified + 1, path)
-            if self._counts:
-                counters.count_draft(plan.sources[:verified], steps, accepted, row.is_sampled)
-        return verified, path
+            calibration = self._calibrations[row.is_sampled]
+            self._planner.learn(request.sources, calibration, steps, accepted)
+            counters.count_draft(plan.sources[:verified], steps, accepted, row.is_sampled)
+        return verified, list(range(accepted + 1))
 
     def _known(self, tokens: Iterable[int]) -> np.ndarray:
         """A prompt of embeddings has no true ids, and the kernels check no bounds."""
         return np.clip(np.array(tokens, np.int32), 0, self._vocabulary - 1)
 
     def _report(self, error: Exception) -> None:
-        counters.FAULTS.inc(self._counts)
+        counters.FAULTS.inc()
         log.error(
             "HVD drafted nothing in this step: %s: %s.",
             type(error).__name__,

@@ -18,6 +18,7 @@ class Row(NamedTuple):
     tokens: Ints  # its prompt and output, with those that this step gave
     gained: int  # how many those are; none while its prompt is being read
     draft: Sequence[int]  # what this step verified
+    scheduled: int  # the tokens that it read: a part of the prompt, or one and the draft
     max_length: int
     is_sampled: bool
 

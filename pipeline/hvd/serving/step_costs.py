@@ -1,6 +1,8 @@
 """What a step of the server costs, learnt from the steps that it takes."""
 
+from collections import deque
 from collections.abc import Sequence
+from statistics import median_low
 
 import numpy as np
 
@@ -20,9 +22,10 @@ _FIRST_STEPS, _STEPS_PER_FIT = 32, 16
 
 class Curve(PassCosts):
     at_knots: list[float]
+    prompt_tokens: int
 
     def of_tokens(self, counts: np.ndarray) -> np.ndarray:
-        return np.asarray(np.interp(counts, _KNOTS, self.at_knots))
+        return np.asarray(np.interp(counts + self.prompt_tokens, _KNOTS, self.at_knots))
 
 
 class StepCosts:
@@ -34,18 +37,27 @@ class StepCosts:
         self._products, self._sums = np.zeros((terms, terms)), np.zeros(terms)
         self._weights = _LEAST_SHARE.copy()
         self._weights[0] = 1
-        self.steps = 0
+        self._prompt_tokens = deque([0], _FIRST_STEPS)
+        self._steps = 0
         self.curve = self._curve()
 
-    def record(self, contexts: Sequence[int], drafted: Sequence[int], seconds: float) -> None:
-        covered = np.clip((len(contexts) + sum(drafted) - _KNOTS[:-1]) / _WIDTHS, 0, 1)
-        pairs = np.dot(contexts, drafted)
+    @property
+    def usual_prompt_tokens(self) -> int:
+        """In a step. On a busy server, drafts come on top of those."""
+        return median_low(self._prompt_tokens)
+
+    def record(
+        self, contexts: Sequence[int], tokens: Sequence[int], of_prompts: int, seconds: float
+    ) -> None:
+        self._prompt_tokens.append(of_prompts)
+        covered = np.clip((sum(tokens) - _KNOTS[:-1]) / _WIDTHS, 0, 1)
+        pairs = np.dot(contexts, tokens) - sum(contexts)
         terms = np.array([1, *covered, sum(contexts) / _CONTEXT_UNIT, pairs / _PAIR_UNIT]) / seconds
         kept = 1 - 1 / _MEMORY_STEPS
         self._products = kept * self._products + np.outer(terms, terms)
         self._sums = kept * self._sums + terms
-        self.steps += 1
-        if self.steps <= _FIRST_STEPS or self.steps % _STEPS_PER_FIT == 0:
+        self._steps += 1
+        if self._steps <= _FIRST_STEPS or self._steps % _STEPS_PER_FIT == 0:
             self._fit()
             self.curve = self._curve()
 
@@ -84,6 +96,7 @@ class StepCosts:
         return Curve(
             by_size=np.interp(self._sizes, _KNOTS, at_knots).tolist(),
             at_knots=at_knots.tolist(),
+            prompt_tokens=self.usual_prompt_tokens,
             per_context_token=per_context / _CONTEXT_UNIT,
             per_pair=per_pair / _PAIR_UNIT,
         )

@@ -14,8 +14,10 @@ from vllm.platforms import current_platform
 from vllm.v1.sample import rejection_sampler
 
 from hvd.errors import HVDError
+from hvd.loading import load_tokenizer
 from hvd.logits import top_tokens
-from hvd.serving.head import Head
+from hvd.predictor import Predictor
+from hvd.serving.head import FIRST_DEPTH, Head
 from hvd.serving.proposer import Proposer
 from hvd.serving.step import Row, Step
 from hvd.serving.warm_up import compile_kernels
@@ -44,13 +46,15 @@ class Worker(PlatformWorker):  # type: ignore[misc]
 
     def load_model(self, *arguments: Any, **options: Any) -> None:
         check_config(self.vllm_config)
-        mend_cpu_sampling()
+        mend_sampling()
         super().load_model(*arguments, **options)
         if hasattr(self.model_runner, "drafter"):  # only a pipeline's last stage has one
-            self.hooks = Hooks(self.model_runner, self.is_driver_worker)
+            self.hooks = Hooks(self.model_runner)
+            if self.is_driver_worker:  # vLLM takes no other worker's drafts
+                self.hooks.proposer = make_proposer(self.vllm_config)
 
     def execute_model(self, schedule: Any) -> Any:
-        if self.hooks:
+        if self.hooks and self.hooks.proposer:
             # A request that comes as new under a known name has another prompt.
             renewed = (request.req_id for request in schedule.scheduled_new_reqs)
             self.hooks.proposer.finish([*schedule.finished_req_ids, *renewed])
@@ -62,6 +66,7 @@ def check_config(config: Any) -> None:
     method = drafts.method if drafts else None
     needs = {
         "its own --worker-cls": parallel.worker_cls == f"{__name__}.Worker",
+        "one scheduler": parallel.distributed_executor_backend != "external_launcher",
         "VLLM_USE_V2_MODEL_RUNNER=0": not config.use_v2_model_runner,
         "--no-async-scheduling": not config.scheduler_config.async_scheduling,
         "the speculative method eagle3 or custom_class": method in ("eagle3", "custom_class"),
@@ -74,28 +79,48 @@ def check_config(config: Any) -> None:
         }
     if unmet := [need for need, is_met in needs.items() if not is_met]:
         raise HVDError(f"HVD needs {unmet[0]}; `hvd serve --print` shows a whole command.")
+    predictor = Predictor.load(read_settings(config.additional_config).bundle)
+    vocabulary = config.model_config.get_vocab_size()
+    if vocabulary != predictor.bundle.manifest.target.vocab_size:  # it may only be padded
+        predictor.check_tokens(vocabulary, load_tokenizer(config.model_config.tokenizer))
 
 
-def mend_cpu_sampling() -> None:
-    """On a CPU, vLLM verifies any draft with a temperature, top-k and top-p that it never set."""
+def make_proposer(config: Any) -> Proposer:
+    settings, drafts = read_settings(config.additional_config), config.speculative_config
+    vocabulary = config.model_config.get_vocab_size()
+    compile_kernels(settings, vocabulary)
+    in_lockstep = config.parallel_config.world_size > config.parallel_config.pipeline_parallel_size
+    head = Head(in_lockstep) if drafts.method == "eagle3" else None
+    return Proposer(settings, vocabulary, drafts.num_speculative_tokens, head)
+
+
+def mend_sampling() -> None:
+    """Two faults that vLLM has on a CPU, with any drafter."""
+    constrain = rejection_sampler.apply_sampling_constraints
+
+    def constrain_if_any(logits: torch.Tensor, *others: Any) -> Any:
+        """Top-k ends the server in a step without drafts."""
+        return constrain(logits, *others) if len(logits) else logits
 
     def for_each_token(
         values: Any, ends: Any, tokens: int, replace_from: int = 0, replace_to: int = 0
     ) -> Any:
+        """Drafts are verified with a temperature, top-k and top-p that were never set."""
         counts = ends.diff(prepend=ends.new_zeros(1))
         return values.masked_fill(values == replace_from, replace_to).repeat_interleave(counts)
 
+    rejection_sampler.apply_sampling_constraints = constrain_if_any
     if current_platform.is_cpu():
         rejection_sampler.expand_batch_to_tokens = for_each_token
 
 
 class Hooks:
-    def __init__(self, runner: Any, counts: bool) -> None:
-        self._runner, self._counts = runner, counts
+    def __init__(self, runner: Any) -> None:
+        self.proposer: Proposer | None = None
+        self._runner = runner
         self._has_head = runner.speculative_config.method == "eagle3"
         self._logits: Any = None
         self._head_probabilities: list[torch.Tensor] = []
-        self.restart()
 
         self._vllm_sample, runner._sample = runner._sample, self._sample
         self._vllm_propose = runner.propose_draft_token_ids
@@ -105,30 +130,17 @@ class Hooks:
         if self._has_head:
             runner.drafter._greedy_sample = self._head_sample
 
-    def restart(self) -> None:
-        """Forgets all that requests have taught it."""
-        config = self._runner.vllm_config
-        settings, vocabulary = read_settings(config.additional_config), self._vocabulary
-        compile_kernels(settings, vocabulary)
-        head = Head(config.parallel_config.tensor_parallel_size > 1) if self._has_head else None
-        most = config.speculative_config.num_speculative_tokens
-        self.proposer = Proposer(settings, vocabulary, most, head, self._counts)
-
-    @property
-    def _vocabulary(self) -> int:
-        return int(self._runner.model_config.get_vocab_size())
-
     def _sample(self, logits: torch.Tensor, drafts: Any) -> Any:
-        batch = self._runner.input_batch.sampling_metadata
-        # Sampling and penalties change the logits in place.
-        self._logits = logits if batch.all_greedy and batch.no_penalties else logits.clone()
+        self._logits = logits  # the sampler for drafts changes only copies
         return self._vllm_sample(logits, drafts)
 
     def _propose(self, schedule: Any, sampled: list[list[int]], *others: Any) -> list[list[int]]:
-        drafts = self.proposer.propose(
-            partial(self._read_step, schedule, sampled),
-            partial(self._run_head, schedule, sampled, others) if self._has_head else None,
-        )
+        run_head = partial(self._run_head, schedule, sampled, others) if self._has_head else None
+        drafts = {}
+        if self.proposer:
+            drafts = self.proposer.propose(partial(self._read_step, schedule, sampled), run_head)
+        elif run_head:
+            run_head(FIRST_DEPTH)
         self._logits = None
         return [drafts.get(name, []) for name in self._runner.input_batch.req_ids]
 
@@ -144,6 +156,7 @@ class Hooks:
                     batch.token_ids_cpu[index, : batch.num_tokens_no_spec[index]],
                     len(sampled[index]),
                     schedule.scheduled_spec_decode_tokens.get(name, ()),
+                    schedule.num_scheduled_tokens[name],
                     min(request.num_prompt_tokens + most, runner.max_model_len),
                     name not in batch.greedy_reqs,
                 )
@@ -153,7 +166,7 @@ class Hooks:
     def _run_head(
         self, schedule: Any, sampled: list[list[int]], others: tuple[Any, ...], depth: int
     ) -> tuple[list[list[int]], list[list[float]]]:
-        *_, attention, _ = others
+        *_sampling_and_hidden_states, attention, _slots = others
         room = self._runner.effective_drafter_max_model_len - attention.max_seq_len
         if room < 0:
             return [], []

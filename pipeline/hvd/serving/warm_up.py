@@ -11,8 +11,8 @@ from hvd.serving.step import Row, Step
 
 
 def compile_kernels(settings: ServingSettings, vocabulary: int) -> None:
-    proposer = Proposer(settings, vocabulary, 4, Head(in_lockstep=False), counts=False)
-    row = Row("", np.zeros(8, np.int32), 1, (), 64, False)
+    proposer = Proposer(settings, vocabulary, 4, Head(in_lockstep=False))
+    row = Row("", np.zeros(8, np.int32), 1, (), 7, 64, False)
     step = Step([row], lambda: top_tokens(torch.zeros(1, vocabulary)))
     proposer.propose(lambda: step, lambda depth: ([[0]], [[0.5]]))
     proposer.finish([row.name])

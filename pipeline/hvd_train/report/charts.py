@@ -73,7 +73,7 @@ def structure(prompts: pl.DataFrame) -> Figure:
     workloads = prompts.partition_by("workload")
     for axes, column in zip(panels, columns, strict=True):
         dots = [
-            axes.scatter(some[column], some["cache_share"], 22, marker=_MARKERS[n % 5 - n // 10])
+            axes.scatter(some[column], some["cache_share"], 22, marker=_MARKERS[(n + n // 10) % 5])
             for n, some in enumerate(workloads)
         ]
         axes.set_xlabel(title(column))

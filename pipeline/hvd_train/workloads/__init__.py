@@ -1,4 +1,4 @@
-"""Workloads: from a config entry to conversations. docs/data.md is the manual."""
+"""Workloads: from a config entry to conversations. docs/own-data.md is the manual."""
 
 from hvd_train.workloads.conversation import BadRow, Conversation
 from hvd_train.workloads.paper import PAPER_DATASETS
