@@ -15,17 +15,18 @@ from interleaving import print_table
 from vllm_engines import Remote
 
 TOKENS_PER_TURN = 64
+TUNING_TOKENS = 64
 VLLM_OPTIONS = "--enforce-eager --max-model-len 1024 --kv-cache-memory-bytes 400M"
 SETTINGS = {
     "ngram": [
         {"tokens": tokens, "min_n": least, "max_n": 8}
-        for tokens, least in ((4, 2), (8, 2), (8, 3), (16, 2), (16, 4))
+        for tokens, least in ((4, 2), (8, 2), (8, 3), (16, 3))
     ],
     "suffix": [
         {"tokens": 32, "max_tree_depth": 64, "max_spec_factor": factor, "min_token_prob": least}
-        for factor, least in ((1, 0.1), (2, 0.1), (4, 0.1), (0.5, 0.3), (1, 0.3))
+        for factor, least in ((1, 0.1), (2, 0.1), (0.5, 0.3), (1, 0.3))
     ],
-    "eagle3": [{"tokens": tokens} for tokens in (1, 2, 3, 5, 7)],
+    "eagle3": [{"tokens": tokens} for tokens in (1, 2, 3, 5)],
 }
 
 
@@ -113,10 +114,11 @@ def main():
     options = parser.parse_args()
 
     run = FinishedRun(options.run)
-    validation, test = (
-        [prompt for _, prompt in run.samples(split, most, [options.workload])]
-        for split, most in (("validation", 8), ("test", options.prompts))
-    )
+    test = [prompt for _, prompt in run.samples("test", options.prompts, [options.workload])]
+    # Other workloads fill the batch where this one has too few.
+    samples = run.samples("validation", max(options.concurrency) + 4)
+    samples.sort(key=lambda sample: sample[0].request.workload != options.workload)
+    validation = [prompt for _, prompt in samples]
     bundle = run.predictor.bundle
     warm = [each.tolist() for each in bundle.warm_cache(bundle.manifest.target.vocab_size).outputs]
     engines = start_engines(run, options.vllm.split())
@@ -128,8 +130,8 @@ def main():
         kept = options.run / "serving" / f"{options.workload}-{temperature:g}-{concurrency}.json"
         if not kept.exists():
             kept.parent.mkdir(exist_ok=True)
-            prompts = validation[: max(4, concurrency)]
-            write_json(kept, tune(engines, prompts, sampling, concurrency, warm))
+            prompts, short = validation[: max(4, concurrency)], {"max_tokens": TUNING_TOKENS}
+            write_json(kept, tune(engines, prompts, sampling | short, concurrency, warm))
         settings = json.loads(kept.read_text())
         show(race(engines, settings, test, sampling, concurrency, warm), settings, not temperature)
 
