@@ -41,13 +41,8 @@ def start_engines(run, options):
         if peer == "eagle3":
             drafts["model"] = run.predictor.bundle.drafter().model
         commands[peer] = [*plain, "--speculative-config", json.dumps(drafts)]
-    for name, method, uses_head in (
-        ("HVD", None, True),
-        ("HVD --no-head", None, False),
-        ("HVD --method hvd", "hvd", True),
-    ):
-        settings = ServingSettings(bundle=bundle, method=method)
-        launch = plan_launch(settings, common, uses_head=uses_head)
+    for name, uses_head in (("HVD", True), ("HVD --no-head", False)):
+        launch = plan_launch(ServingSettings(bundle=bundle), common, uses_head=uses_head)
         os.environ |= launch.environment
         host = launch.arguments.index("--host")
         commands[name] = ["--model", *launch.arguments[:host], *launch.arguments[host + 2 :]]
@@ -106,7 +101,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path, help="a finished run with an EAGLE3 head")
     parser.add_argument("--workload", default="editeval")
-    parser.add_argument("--prompts", type=int, default=24)
+    parser.add_argument("--prompts", type=int, default=16)
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--concurrency", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--temperature", type=float, nargs="+", default=[0, 0.7])

@@ -62,7 +62,7 @@ class Engine:
             (str(number), {"prompt_token_ids": prompt}, SamplingParams(**sampling, seed=number))
             for number, prompt in enumerate(prompts)
         )
-        self._concurrency, self._lengths = concurrency, {}
+        self._concurrency, self._lengths, self._paused = concurrency, {}, time.perf_counter()
         # A step counts once for each request that it advances.
         self._progress = SimpleNamespace(seconds=0.0, tokens=0, steps=0, outputs={})
 
@@ -87,6 +87,8 @@ class Engine:
     def advance(self, tokens):
         """Works until it has made so many tokens in all, or has finished."""
         progress, started = self._progress, time.perf_counter()
+        if hooks := getattr(self._worker, "hooks", None):
+            hooks.proposer._ended += started - self._paused  # others' turns are not its steps
         while progress.tokens < tokens and (self._waiting or self._lengths):
             while self._waiting and len(self._lengths) < self._concurrency:
                 name, prompt, sampling = self._waiting.popleft()
@@ -100,7 +102,8 @@ class Engine:
                 if output.finished:
                     progress.outputs[name] = list(ids)
                     del self._lengths[name]
-        progress.seconds += time.perf_counter() - started
+        self._paused = time.perf_counter()
+        progress.seconds += self._paused - started
         return progress
 
 

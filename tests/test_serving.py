@@ -215,6 +215,16 @@ def test_drafts_shrink_on_a_server_that_is_never_steady(bundle, traffic):
     assert mean_draft(server, 20) < 3
 
 
+@pytest.mark.parametrize("stalled", range(1, 12))
+def test_a_stalled_step_does_not_end_long_drafts(bundle, stalled):
+    def seconds(tokens):
+        return 1 + 0.01 * tokens + 60 * (len(server.drafts) == stalled)
+
+    server = MockServer(bundle, seconds)
+    server.add("a", *copying(17, 800))
+    assert server.drain() < 75
+
+
 def test_a_stall_does_not_silence_the_head_for_long(bundle):
     server = MockServer(bundle, head=lambda request: request.rest[:8])
     server.add("a", [1], noise(9000, 14))

@@ -17,6 +17,7 @@ _CONTEXT_UNIT, _PAIR_UNIT = 1e3, 1e4
 _PULL_TO_LEAST = 0.02 / np.array([np.inf, *_WIDTHS, 0.1, 0.1])
 _LEAST_SHARE = 0.001 * np.array([0, *_WIDTHS, 0, 0])  # of the first token's time
 _MEMORY_STEPS = 1000
+_SURPRISE, _RECURS_WITHIN = 3, 8
 _FIRST_STEPS, _STEPS_PER_FIT = 32, 16
 
 
@@ -38,6 +39,7 @@ class StepCosts:
         self._weights = _LEAST_SHARE.copy()
         self._weights[0] = 1
         self._prompt_tokens = deque([0], _FIRST_STEPS)
+        self._surprises = deque[bool](maxlen=_RECURS_WITHIN)
         self._steps = 0
         self.curve = self._curve()
 
@@ -52,12 +54,15 @@ class StepCosts:
         self._prompt_tokens.append(of_prompts)
         covered = np.clip((sum(tokens) - _KNOTS[:-1]) / _WIDTHS, 0, 1)
         pairs = np.dot(contexts, tokens) - sum(contexts)
-        terms = np.array([1, *covered, sum(contexts) / _CONTEXT_UNIT, pairs / _PAIR_UNIT]) / seconds
+        terms = np.array([1, *covered, sum(contexts) / _CONTEXT_UNIT, pairs / _PAIR_UNIT])
+        if self._is_stall(seconds, terms @ self._weights):
+            return
+        terms /= seconds
         kept = 1 - 1 / _MEMORY_STEPS
         self._products = kept * self._products + np.outer(terms, terms)
         self._sums = kept * self._sums + terms
         self._steps += 1
-        if self._steps <= _FIRST_STEPS or self._steps % _STEPS_PER_FIT == 0:
+        if self._steps <= _FIRST_STEPS or self._steps % _STEPS_PER_FIT == 0 or self._surprises[-1]:
             self._fit()
             self.curve = self._curve()
 
@@ -73,6 +78,13 @@ class StepCosts:
     def _seconds(self, tokens: int, contexts: Sequence[int]) -> float:
         curve = self.curve
         return float(curve.of_tokens(np.array(tokens))) + curve.per_context_token * sum(contexts)
+
+    def _is_stall(self, seconds: float, expected: float) -> bool:
+        """A size that seemed slow is not tried again, so a surprise counts only if it recurs."""
+        is_surprise = self._steps > 0 and seconds > _SURPRISE * expected
+        recurs = any(self._surprises)
+        self._surprises.append(is_surprise)
+        return is_surprise and not recurs
 
     def _fit(self) -> None:
         """Terms that fall under their least value are held there, and the rest solved again."""
