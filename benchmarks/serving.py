@@ -30,7 +30,7 @@ SETTINGS = {
 }
 
 
-def start_engines(run, options):
+def start_engines(run, options, only):
     bundle = str(run.folder / "export")
     common = [*options, "--no-enable-prefix-caching", "--max-num-seqs", "8"]
     plain = ["--model", run.name, "--dtype", run.dtype, *common]
@@ -46,7 +46,7 @@ def start_engines(run, options):
         os.environ |= launch.environment
         host = launch.arguments.index("--host")
         commands[name] = ["--model", *launch.arguments[:host], *launch.arguments[host + 2 :]]
-    return {name: Remote(arguments) for name, arguments in commands.items()}
+    return {name: Remote(commands[name]) for name in only or commands}
 
 
 def race(engines, settings, prompts, sampling, concurrency, warm):
@@ -78,8 +78,8 @@ def tune(engines, *conditions):
 
 
 def show(results, settings, is_greedy):
-    best = max(speed(results[name]) for name in ("plain", *SETTINGS))
-    plain = results["plain"].outputs
+    best = max(speed(results[name]) for name in ("plain", *SETTINGS) if name in results)
+    plain = next(iter(results.values())).outputs
     rows = [
         [
             name,
@@ -106,6 +106,7 @@ def main():
     parser.add_argument("--concurrency", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--temperature", type=float, nargs="+", default=[0, 0.7])
     parser.add_argument("--vllm", default=VLLM_OPTIONS, help="options for every engine")
+    parser.add_argument("--only", nargs="+", help="suffix and other engines, once they are tuned")
     options = parser.parse_args()
 
     run = FinishedRun(options.run)
@@ -116,7 +117,7 @@ def main():
     validation = [prompt for _, prompt in samples]
     bundle = run.predictor.bundle
     warm = [each.tolist() for each in bundle.warm_cache(bundle.manifest.target.vocab_size).outputs]
-    engines = start_engines(run, options.vllm.split())
+    engines = start_engines(run, options.vllm.split(), options.only)
     race(engines, {}, validation[:2], {"max_tokens": 16, "temperature": 0.7}, 2, [])
 
     for temperature, concurrency in product(options.temperature, options.concurrency):
