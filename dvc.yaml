@@ -5,9 +5,7 @@ stages:
     cmd: hvd-train --config configs/${config}.yaml --stage prompts
     deps:
       - stages/prompts.py
-      - pipeline/hvd_train/prompts.py
-      - pipeline/hvd_train/turns.py
-      - pipeline/hvd_train/splitting.py
+      - pipeline/hvd_train/prompts
       - pipeline/hvd_train/workloads
     params:
       - configs/${config}.yaml: [target, prompts, traces]
@@ -22,8 +20,7 @@ stages:
     deps:
       - artifacts/${config}/prompts
       - stages/traces.py
-      - pipeline/hvd_train/traces.py
-      - pipeline/hvd_train/generation.py
+      - pipeline/hvd_train/traces
     params:
       - configs/${config}.yaml: [target, traces]
     outs:
@@ -36,7 +33,7 @@ stages:
       - artifacts/${config}/prompts
       - artifacts/${config}/traces
       - stages/drafter.py
-      - pipeline/hvd_train/eagle3
+      - pipeline/hvd_train/training
     params:
       - configs/${config}.yaml: [drafter.train]
     outs:
@@ -49,9 +46,7 @@ stages:
       - artifacts/${config}/prompts
       - artifacts/${config}/traces
       - stages/replay.py
-      - pipeline/hvd_train/replay.py
-      - pipeline/hvd_train/candidates.py
-      - pipeline/hvd_train/walks.py
+      - pipeline/hvd_train/replay
     params:
       - configs/${config}.yaml: [cache, replay, export.warm_cache]
     outs:
@@ -63,9 +58,7 @@ stages:
     deps:
       - artifacts/${config}/replay
       - stages/train.py
-      - pipeline/hvd_train/train.py
-      - pipeline/hvd_train/train_acceptance.py
-      - pipeline/hvd_train/network.py
+      - pipeline/hvd_train/training
     params:
       - configs/${config}.yaml: [train]
     outs:
@@ -80,9 +73,7 @@ stages:
       - artifacts/${config}/drafter
       - artifacts/${config}/train
       - stages/export.py
-      - pipeline/hvd_train/export.py
-      - pipeline/hvd_train/tuning.py
-      - pipeline/hvd_train/verifier_profile.py
+      - pipeline/hvd_train/export
     params:
       - configs/${config}.yaml: [target, cache, drafter, export]
     outs:
@@ -97,8 +88,7 @@ stages:
       - artifacts/${config}/replay
       - artifacts/${config}/export
       - stages/evaluate.py
-      - pipeline/hvd_train/evaluate.py
-      - pipeline/hvd_train/timing.py
+      - pipeline/hvd_train/evaluate
     params:
       - configs/${config}.yaml: [target, evaluate]
     outs:

@@ -11,13 +11,13 @@ from pathlib import Path
 import typer
 
 from finished_run import FinishedRun
-from hvd.allocator import Sources
+from hvd.allocation.costs import PassCosts
+from hvd.allocation.tree_allocator import CandidateSources
+from hvd.base.commands import command
+from hvd.cache.successors import Successors
 from hvd.cache.suffix_cache import SuffixCache
-from hvd.commands import command
-from hvd.costs import PassCosts
-from hvd.successors import Successors
-from hvd_train.simulation import Tally
-from hvd_train.walks import read_predictions, simulate_tree
+from hvd_train.simulation.cursor import read_predictions, simulate_tree
+from hvd_train.simulation.cycles import Tally
 from interleaving import print_table
 
 
@@ -42,7 +42,7 @@ def main(run: Path, prompts: int = 20):
         cache, tallies = SuffixCache(engine.cache_settings, outputs), []
         for trace, prompt in samples:
             with cache.trial(prompt) as lookup:
-                sources = Sources(lookup, table, whole.token_classes)
+                sources = CandidateSources(lookup, table, whole.token_classes)
                 predictions = own.get(trace.request.id)
                 tallies.append(simulate_tree(allocator, sources, trace.output, predictions))
         return Tally.total(tallies)

@@ -14,10 +14,10 @@ from pathlib import Path
 import typer
 
 from finished_run import FinishedRun
-from hvd.commands import command
-from hvd.policies import Policy, make_policy
-from hvd.request import Request
-from hvd.results import result_of
+from hvd.base.commands import command
+from hvd.engine.methods import Policy, make_policy
+from hvd.requests.request import Request
+from hvd.requests.results import result_of
 from interleaving import print_table
 
 LENGTHS = (1, 2, 3, 4, 5)

@@ -9,11 +9,11 @@ from pathlib import Path
 import typer
 
 from finished_run import FinishedRun
-from hvd.commands import command
-from hvd.drafters.select import make_drafter
-from hvd.policies import make_policy
-from hvd_train.progress import progress
-from hvd_train.timing import run_request
+from hvd.base.commands import command
+from hvd.drafters.kinds import make_drafter
+from hvd.engine.methods import make_policy
+from hvd_train.common.progress import progress
+from hvd_train.evaluate.timing import run_request
 from interleaving import print_table
 
 TREES = [{"draft_tokens": 7, "depth": 3, "top_k": 3}, {"draft_tokens": 31, "depth": 8, "top_k": 4}]

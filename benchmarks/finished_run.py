@@ -3,11 +3,11 @@
 from functools import cached_property
 
 from hvd import Predictor
-from hvd.engine import Engine
-from hvd.loading import load_model, load_tokenizer
-from hvd.machine import describe_machine
-from hvd.models import Model
-from hvd_train.corpus import read_traces, sample_traces
+from hvd.base.machine import describe_machine
+from hvd.engine.loop import Engine
+from hvd.targets.loading import load_model, load_tokenizer
+from hvd.targets.model import Model
+from hvd_train.common.corpus import read_traces, sample_traces
 
 
 class FinishedRun:

@@ -9,15 +9,15 @@ from functools import partial
 import torch
 import typer
 
-from hvd.commands import command
-from hvd.loading import load_model
-from hvd.machine import describe_machine
+from hvd.base.commands import command
+from hvd.base.machine import describe_machine
+from hvd.base.tree import Tree
 from hvd.targets.interface import Block
-from hvd.targets.lean import LeanTarget
+from hvd.targets.lean.session import LeanTarget
+from hvd.targets.loading import load_model
 from hvd.targets.native import NativeTarget
 from hvd.targets.select import make_target
 from hvd.targets.stock import StockTarget
-from hvd.tree import Tree
 from interleaving import interleave, print_table, ratio
 
 SIZES = (1, 4, 16, 64)

@@ -14,23 +14,23 @@ import torch
 import typer
 from transformers import AutoModelForCausalLM, Qwen3Config
 
-from hvd.commands import command
+from hvd.base.commands import command
+from hvd.base.errors import HVDError
+from hvd.base.settings import DraftSettings
+from hvd.base.tree import Tree
 from hvd.drafters.eagle3.head import weight_shapes
-from hvd.engine import Engine
-from hvd.errors import HVDError
-from hvd.loading import DTYPES, pick_device
-from hvd.logits import best_tokens
-from hvd.models import Model
-from hvd.policies import make_policy
-from hvd.settings import DraftSettings
-from hvd.targets.fixed import WIDTHS, FixedTarget
+from hvd.engine.loop import Engine
+from hvd.engine.methods import make_policy
+from hvd.native.logits import best_tokens
 from hvd.targets.interface import Block
-from hvd.targets.lean import LeanTarget
+from hvd.targets.lean.fixed import WIDTHS, FixedTarget
+from hvd.targets.lean.session import LeanTarget
+from hvd.targets.loading import DTYPES, pick_device
+from hvd.targets.model import Model
 from hvd.targets.stock import StockTarget
-from hvd.tree import Tree
-from hvd_train.eagle3.train import head_config, save_head
-from hvd_train.exactness import Exactness
-from hvd_train.timing import machine, run_request
+from hvd_train.evaluate.exactness import Exactness
+from hvd_train.evaluate.timing import machine, run_request
+from hvd_train.training.eagle3.train import head_config, save_head
 from interleaving import interleave, print_table
 
 QWEN3_8B = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36}

@@ -8,7 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from hvd_train.progress import progress
+from hvd_train.common.progress import progress
 
 
 def interleave(contenders, cases):

@@ -10,11 +10,11 @@ from pathlib import Path
 import typer
 
 from finished_run import FinishedRun
-from hvd.commands import command
-from hvd.engine import Engine
-from hvd.policies import make_policy
-from hvd.settings import DraftSettings
-from hvd_train.timing import run_request
+from hvd.base.commands import command
+from hvd.base.settings import DraftSettings
+from hvd.engine.loop import Engine
+from hvd.engine.methods import make_policy
+from hvd_train.evaluate.timing import run_request
 from interleaving import interleave, print_table, ratio
 
 

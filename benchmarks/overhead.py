@@ -16,11 +16,11 @@ import numpy as np
 import typer
 
 from finished_run import FinishedRun
-from hvd.allocator import Allocation
+from hvd.allocation.tree_allocator import Allocation
+from hvd.base.commands import command
 from hvd.cache.suffix_cache import Lookup
-from hvd.commands import command
-from hvd.policies import make_policy
-from hvd.request import Request
+from hvd.engine.methods import make_policy
+from hvd.requests.request import Request
 
 BINS = 10
 

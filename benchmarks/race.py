@@ -18,20 +18,20 @@ import torch
 import typer
 
 from finished_run import FinishedRun
-from hvd.bundle import WarmCache
-from hvd.commands import command
-from hvd.drafters.select import make_drafter
-from hvd.last_turn import Turn
-from hvd.memory import Memory
-from hvd.policies import make_policy
-from hvd.request import Request
-from hvd.settings import DraftSettings
-from hvd.successors import Successors
+from hvd.base.commands import command
+from hvd.base.settings import DraftSettings
+from hvd.bundle.manifest import WarmCache
+from hvd.cache.successors import Successors
+from hvd.drafters.kinds import make_drafter
+from hvd.engine.last_turn import Turn
+from hvd.engine.methods import make_policy
+from hvd.engine.tenant import Tenant
+from hvd.requests.request import Request
 from hvd.targets.interface import Block
-from hvd.targets.lean import LeanTarget
+from hvd.targets.lean.session import LeanTarget
 from hvd.targets.native import NativeTarget
-from hvd_train.files import digest, write_json
-from hvd_train.progress import progress
+from hvd_train.common.files import digest, write_json
+from hvd_train.common.progress import progress
 from interleaving import interleave
 from race_baselines import best_settings, bundle_fallbacks, small_model_fallbacks
 from race_peers import Arctic, llama_cpp_peers, transformers_peers
@@ -61,7 +61,7 @@ class Ours:
             )
         self._engine.fallback = drafter or self._engine.fallback
         self._drafter = self._engine.drafter(self._policy.drafter)
-        self._memory = Memory.of(limits, warm)
+        self._memory = Tenant.of(limits, warm)
 
     def __call__(self, prompt, most, read=None):
         """`read` is a session that has seen the prompt, and the seconds that it took."""

@@ -9,19 +9,19 @@ from itertools import product
 
 import torch
 
-from hvd.bundle import WEIGHTS
+from hvd.allocation.costs import pass_costs
+from hvd.bundle.manifest import WEIGHTS
 from hvd.cache.suffix_cache import SuffixCache
-from hvd.costs import pass_costs
-from hvd.drafters.follower import Follower
+from hvd.drafters.draft_session import DraftModelSession
+from hvd.drafters.kinds import load_small_model, make_drafter
 from hvd.drafters.recycling import TokenRecycling
-from hvd.drafters.select import load_small_model, make_drafter
-from hvd.logits import best_tokens
-from hvd.policies import PAPER_THRESHOLD
-from hvd_train.courses import drafter_offers, make_course
-from hvd_train.network import FeatureNetwork
-from hvd_train.simulation import CostModel, Offers, simulate
-from hvd_train.tuning import THRESHOLDS
-from hvd_train.walks import read_predictions
+from hvd.engine.methods import PAPER_THRESHOLD
+from hvd.native.logits import best_tokens
+from hvd_train.export.tuning import THRESHOLDS
+from hvd_train.simulation.cursor import read_predictions
+from hvd_train.simulation.cycles import CostModel, Offers, simulate
+from hvd_train.simulation.drafts import drafter_offers, make_course
+from hvd_train.training.network import FeatureNetwork
 
 CACHE_LIMITS = [
     {"max_draft_tokens": most, "factor": factor, "offset": offset}
@@ -60,8 +60,8 @@ def small_model_fallbacks(run, samples, name):
     small = load_small_model(name, run.engine.model, run.tokenizer)
     costs, streaks = pass_costs(small), []
     for trace, prompt in samples:
-        output, follower = trace.output.tolist(), Follower(small, small.vocabulary, 1)
-        guesses = best_tokens(follower.read({0: follower.catch_up(0, prompt, output[:-1])})[0])
+        output, session = trace.output.tolist(), DraftModelSession(small, small.vocabulary, 1)
+        guesses = best_tokens(session.read({0: session.catch_up(0, prompt, output[:-1])})[0])
         hits = [guess == token for guess, token in zip(guesses, output, strict=True)] + [False]
         streaks.append([hits.index(False, at) - at for at in range(len(output))])
     return [

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from hvd.loading import load_model
-from hvd.tree import Tree
+from hvd.base.tree import Tree
+from hvd.targets.loading import load_model
 
 
 def transformers_peers(run, draft_model):

@@ -20,9 +20,9 @@ import typer
 from arctic_inference.suffix_decoding import SuffixDecodingCache
 
 from hvd import Predictor
-from hvd.settings import CacheSettings
-from hvd_train.corpus import read_traces, whole_prompts
-from hvd_train.replay import plan_shards, replay_shard
+from hvd.base.settings import CacheSettings
+from hvd_train.common.corpus import read_traces, whole_prompts
+from hvd_train.replay.states import plan_shards, replay_shard
 from interleaving import interleave, print_table
 
 SETTINGS = CacheSettings()

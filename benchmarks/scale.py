@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import typer
 
-from hvd.loading import load_tokenizer
+from hvd.targets.loading import load_tokenizer
 from interleaving import print_table
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -13,8 +13,8 @@ from pathlib import Path
 import typer
 
 from hvd import Decoder
-from hvd.commands import command
-from hvd.last_turn import LastTurn
+from hvd.base.commands import command
+from hvd.engine.last_turn import LastTurn
 from interleaving import interleave, print_table
 
 

@@ -49,7 +49,7 @@ class Engine:
         core = self._engine.engine_core.engine_core
         self._scheduler, self._worker = core.scheduler, core.model_executor.driver_worker.worker
 
-        from hvd.serving.vllm_worker import mend_sampling
+        from hvd.serving.vllm.worker import mend_sampling
 
         mend_sampling()  # the peers need it too
 
@@ -74,7 +74,7 @@ class Engine:
             assert hasattr(drafter, name), name
             setattr(drafter, name, value)
         if hooks := getattr(self._worker, "hooks", None):
-            from hvd.serving.vllm_worker import make_proposer
+            from hvd.serving.vllm.worker import make_proposer
 
             hooks.proposer = make_proposer(self._worker.vllm_config)
         elif hasattr(drafter, "suffix_cache"):

@@ -7,16 +7,16 @@ from typing import Annotated
 
 import typer
 
-from hvd.bundle import Bundle
-from hvd.commands import command
-from hvd.errors import HVDError
-from hvd_train.config import Config
-from hvd_train.config_file import build_config, read_sections
-from hvd_train.dry_run import print_dry_run
-from hvd_train.preflight import preflight
+from hvd.base.commands import command
+from hvd.base.errors import HVDError
+from hvd.bundle.manifest import Bundle
+from hvd_train.common.config import Config
+from hvd_train.common.config_file import build_config, read_sections
+from hvd_train.common.workers import is_extra_process
+from hvd_train.evaluate.summary import print_summary
+from hvd_train.preflight.checks import preflight
+from hvd_train.preflight.dry_run import print_dry_run
 from hvd_train.report.other_runs import read_other_runs
-from hvd_train.summary import print_summary
-from hvd_train.workers import is_extra_process
 
 from . import drafter, evaluate, export, prompts, replay, report, traces, train
 from .drift import bundle_sections, drift_stages

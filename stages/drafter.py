@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from hvd_train.config import Config
-from hvd_train.files import atomic_folder, digest, folder_digest
+from hvd_train.common.config import Config
+from hvd_train.common.files import atomic_folder, digest, folder_digest
 
 from .stage import STATE, Stage
 
@@ -13,7 +13,7 @@ def settings(config: Config) -> object:
 
 
 def run(config: Config, output: Path) -> None:
-    from hvd_train.eagle3.train import train_head  # Lightning takes seconds to import
+    from hvd_train.training.eagle3.train import train_head  # Lightning takes seconds to import
 
     inputs = [settings(config), *(folder_digest(output / name) for name in STAGE.reads)]
     checkpoint = output / STATE / f"drafter-{digest(inputs)[:16]}.ckpt"

@@ -5,14 +5,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hvd.bundle import Bundle
-from hvd.errors import HVDError
-from hvd.predictor import Predictor
-from hvd_train.config import Config
-from hvd_train.evaluate import evaluate_bundle
-from hvd_train.files import atomic_folder
-from hvd_train.replay import write_replay
-from hvd_train.target import target_config, target_tokenizer
+from hvd.base.errors import HVDError
+from hvd.bundle.manifest import Bundle
+from hvd.bundle.predictor import Predictor
+from hvd_train.common.config import Config
+from hvd_train.common.files import atomic_folder
+from hvd_train.common.target import target_config, target_tokenizer
+from hvd_train.evaluate.write import evaluate_bundle
+from hvd_train.replay.states import write_replay
 
 from . import evaluate, prompts, report, traces
 from .stage import Stage

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from hvd_train.config import Config
-from hvd_train.evaluate import evaluate_bundle
-from hvd_train.timing import RECORD_VERSION
+from hvd_train.common.config import Config
+from hvd_train.evaluate.timing import RECORD_VERSION
+from hvd_train.evaluate.write import evaluate_bundle
 
 from .stage import Stage
 

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from hvd_train.config import Config
-from hvd_train.export import export_bundle
-from hvd_train.files import atomic_folder
-from hvd_train.target import model_identity
+from hvd_train.common.config import Config
+from hvd_train.common.files import atomic_folder
+from hvd_train.common.target import model_identity
+from hvd_train.export.write import export_bundle
 
 from .stage import Stage
 

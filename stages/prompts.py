@@ -4,13 +4,13 @@ import platform
 from contextlib import suppress
 from pathlib import Path
 
-from hvd.bundle import file_digest
-from hvd.errors import HVDError
-from hvd_train.config import Config, Split
-from hvd_train.files import atomic_folder
-from hvd_train.prompts import prompt_limit, write_prompts
-from hvd_train.target import tokenizer_identity
-from hvd_train.workloads import workload_files
+from hvd.base.errors import HVDError
+from hvd.bundle.manifest import file_digest
+from hvd_train.common.config import Config, Split
+from hvd_train.common.files import atomic_folder
+from hvd_train.common.target import tokenizer_identity
+from hvd_train.prompts.write import prompt_limit, write_prompts
+from hvd_train.workloads.reading import workload_files
 
 from .stage import STATE, Stage
 

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from hvd_train.candidates import write_candidates
-from hvd_train.config import Config
-from hvd_train.files import atomic_folder
-from hvd_train.replay import write_replay
+from hvd_train.common.config import Config
+from hvd_train.common.files import atomic_folder
+from hvd_train.replay.candidates import write_candidates
+from hvd_train.replay.states import write_replay
 
 from .stage import Stage
 

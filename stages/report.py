@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from hvd_train.config import Config
-from hvd_train.files import atomic_folder
+from hvd_train.common.config import Config
+from hvd_train.common.files import atomic_folder
 from hvd_train.report.other_runs import read_other_runs
 
 from .stage import Stage

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from hvd.errors import HVDError
-from hvd_train.config import Config
-from hvd_train.files import digest, files_in, folder_digest, recover_folder, write_json
-from hvd_train.progress import note
+from hvd.base.errors import HVDError
+from hvd_train.common.config import Config
+from hvd_train.common.files import digest, files_in, folder_digest, recover_folder, write_json
+from hvd_train.common.progress import note
 
 STATE = ".hvd"  # in the output folder: stamps, the lock and retired traces
 

@@ -1,6 +1,6 @@
 """prompts/ -> traces/"""
 
-from hvd_train.traces import trace_settings, write_traces
+from hvd_train.traces.write import trace_settings, write_traces
 
 from .stage import Stage
 

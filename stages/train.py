@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from hvd.files import partial_name
-from hvd_train.config import Config
-from hvd_train.files import atomic_folder
+from hvd.base.files import partial_name
+from hvd_train.common.config import Config
+from hvd_train.common.files import atomic_folder
 
 from .stage import Stage
 
@@ -15,7 +15,7 @@ def run(config: Config, output: Path) -> None:
 
 
 def join(config: Config, output: Path) -> None:
-    from hvd_train.train import train_predictor  # Lightning takes seconds to import
+    from hvd_train.training.predictors import train_predictor  # Lightning takes seconds to import
 
     train_predictor(config, output, partial_name(output / "train"))
 

@@ -7,9 +7,10 @@ import pytest
 import safetensors.torch
 import torch
 
-from hvd import Predictor, engine
-from hvd.costs import PassCosts
-from hvd.machine import cache_folder
+from hvd import Predictor
+from hvd.allocation.costs import PassCosts
+from hvd.base.machine import cache_folder
+from hvd.engine import loop as engine
 from runs import hvd_train, write_config
 from tiny import save_tiny
 

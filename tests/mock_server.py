@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from hvd.serving.head import Head
+from hvd.serving.head_schedule import Head
 from hvd.serving.proposer import Proposer
-from hvd.serving.settings import ServingSettings
 from hvd.serving.step import Row, Step
+from hvd.serving.vllm.settings import ServingSettings
 from tiny import VOCABULARY
 
 CHUNK = 30

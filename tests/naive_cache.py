@@ -2,6 +2,8 @@
 
 import math
 
+from hvd.cache.features import classify_tokens
+
 
 def count(sequences, string):
     return len(ends(sequences, string))
@@ -61,3 +63,18 @@ class NaiveCache:
         if sum(map(len, self.outputs)) > self.settings.max_tokens:
             while sum(map(len, self.outputs)) > self.settings.max_tokens * 3 // 4:
                 self.outputs.pop(0)
+
+
+CLASSES = classify_tokens([" ", "\n", "(", ",", "word", ".", "x", "y"])
+
+
+def repetitive(rng, length, alphabet, earlier=()):
+    """Random tokens, mixed with copies of what came before."""
+    tokens = list(earlier)
+    while len(tokens) < len(earlier) + length:
+        if tokens and rng.random() < 0.3:
+            start = rng.randrange(len(tokens))
+            tokens += tokens[start : start + rng.randint(2, 90)]
+        else:
+            tokens.append(rng.randrange(alphabet))
+    return tokens[len(earlier) :][:length]

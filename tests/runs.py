@@ -10,7 +10,7 @@ import polars as pl
 import yaml
 from typer.testing import CliRunner
 
-from hvd.cli import app as hvd_app
+from hvd.api.cli import app as hvd_app
 from hvd_stages.cli import app as train_app
 
 WORDS = ["red", "green", "blue", "cat", "dog", "runs", "sleeps", "under", "over", "table", "SELECT"]
@@ -87,3 +87,8 @@ def table(output, stage):
 
 def metrics_of(output):
     return json.loads((output / "evaluate" / "metrics.json").read_text())
+
+
+def edit_manifest(bundle, **changes):
+    path = bundle / "manifest.json"
+    path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))

@@ -1,7 +1,7 @@
 """A drafter that knows the answer, or a wrong one."""
 
 from hvd import Decoder
-from hvd.tree import Tree
+from hvd.base.tree import Tree
 
 
 class Scripted:

@@ -21,7 +21,8 @@ import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 from hvd import Predictor
-from hvd_train.workloads import Workload, read_workload
+from hvd_train.common.workload import Workload
+from hvd_train.workloads.reading import read_workload
 
 ROOT = Path(__file__).parents[2]
 MAX_LENGTH = 384

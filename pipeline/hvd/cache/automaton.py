@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hvd.jit import kernel
+from hvd.base.jit import kernel
 
 Ints = NDArray[np.int32]
 

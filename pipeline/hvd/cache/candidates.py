@@ -1,9 +1,10 @@
-"""The tokens that might follow a trail, from every source, and the features of each."""
+"""The tokens that might follow a cursor, from every source, and the features of each."""
 
 from typing import NamedTuple
 
 import numpy as np
 
+from hvd.base.jit import Record, kernel
 from hvd.cache.automaton import (
     BEST_EDGE,
     COUNT,
@@ -20,9 +21,8 @@ from hvd.cache.automaton import (
     find_edge,
     suffix_node,
 )
+from hvd.cache.cursor import LONGEST_SKIP, source_edge
 from hvd.cache.features import CLASS_NAMES, CLASSES, Floats, TokenClasses
-from hvd.cache.trail import LONGEST_SKIP, source_edge
-from hvd.jit import Record, kernel
 
 MOST_CANDIDATES = 16
 _MATCHES_TRIED = 3  # per index, from the longest down
@@ -157,7 +157,7 @@ def is_cached(features: Floats) -> bool:
 
 @kernel
 def find_candidates(
-    trail: Record,
+    cursor: Record,
     depth: int,
     generated: int,
     request: Automaton,
@@ -168,14 +168,14 @@ def find_candidates(
     given: int,
 ) -> int:
     """Adds to the first `given` of `tokens`, describes them all, and returns how many there are."""
-    row = min(trail.token, len(tables.lasting_ids) - 1)  # a tokenizer may outnumber its model
+    row = min(cursor.token, len(tables.lasting_ids) - 1)  # a tokenizer may outnumber its model
     lasting_ids, lasting = tables.lasting_ids[row], tables.lasting_probabilities[row]
     recent_ids, recent = tables.recent_ids[row], tables.recent_probabilities[row]
-    here, there = trail.in_request, trail.in_global
+    here, there = cursor.in_request, cursor.in_global
     count = _offer_from_index(tokens, given, request, here.node)
     count = _offer_from_index(tokens, count, shared, there.node)
     for skip in range(2):
-        edge = source_edge(trail, request, skip)
+        edge = source_edge(cursor, request, skip)
         if edge != NONE:
             count = _offer(tokens, count, request.rows[edge, TOKEN])
     count = _offer_from_table(tokens, count, recent_ids, recent)
@@ -191,13 +191,13 @@ def find_candidates(
         _describe_in_table(out[_LASTING:], lasting_ids, lasting, token)
         _describe_in_table(out[_RECENT:], recent_ids, recent, token)
         for skip in range(LONGEST_SKIP, -1, -1):
-            edge = source_edge(trail, request, skip)
+            edge = source_edge(cursor, request, skip)
             if edge != NONE and request.rows[edge, TOKEN] == token:
                 out[_COPY], out[_COPY + 1] = skip == 0, skip
-        out[_COPY + 2], out[_COPY + 3] = trail.copied, trail.since_copy
+        out[_COPY + 2], out[_COPY + 3] = cursor.copied, cursor.since_copy
         out[_PLACE], out[_PLACE + 1] = depth, generated + depth
         out[_PLACE + 2] = 0 if depth else _PERCENT * tables.confidence[0]
-        _describe_classes(out[_PARENT:], tables.token_classes, trail.token)
+        _describe_classes(out[_PARENT:], tables.token_classes, cursor.token)
         _describe_classes(out[_OWN:], tables.token_classes, token)
     return count
 

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hvd.base.jit import Record, kernel
+from hvd.base.settings import LONGEST_DRAFT, CacheSettings
 from hvd.cache.automaton import (
     BEST_EDGE,
     COUNT,
@@ -18,8 +20,6 @@ from hvd.cache.automaton import (
     Ints,
     suffix_node,
 )
-from hvd.jit import Record, kernel
-from hvd.settings import LONGEST_DRAFT, CacheSettings
 
 DRAFT = np.dtype(
     [

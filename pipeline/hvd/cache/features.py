@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from hvd.base.jit import Record, kernel
 from hvd.cache.history import WINDOW
-from hvd.jit import Record, kernel
 
 Floats = NDArray[np.float32]
 TokenClasses = NDArray[np.uint8]  # per token id, one bit for each of CLASS_NAMES

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from hvd.base.jit import Record, kernel
 from hvd.cache.automaton import (
     COUNT,
     LENGTH,
@@ -15,11 +16,10 @@ from hvd.cache.automaton import (
     follow,
     suffix_node,
 )
+from hvd.cache.cursor import MATCH_CURSOR, find_source, seat, take_in
 from hvd.cache.drafting import DRAFT, Limits, improve_draft
 from hvd.cache.features import Floats, TokenClasses, write_features
 from hvd.cache.history import HISTORY, settle
-from hvd.cache.trail import TRAIL, find_source, seat, take_in
-from hvd.jit import Record, kernel
 
 PLACE = np.dtype([("last", np.int64), ("node", np.int64), ("length", np.int64)], align=True)
 STATE = np.dtype(
@@ -32,7 +32,7 @@ STATE = np.dtype(
         ("in_global", PLACE),
         ("draft", DRAFT),
         ("history", HISTORY),
-        ("trail", TRAIL),
+        ("cursor", MATCH_CURSOR),
     ],
     align=True,
 )
@@ -61,9 +61,9 @@ def _look_up(state: Record, request: Automaton, shared: Automaton, limits: Limit
         _earlier_match(request, here, state.prompt_length + state.generated),
         _earlier_match(shared, there, 0 if state.only_reads else state.generated),
     )
-    seat(state.trail.in_request, request, here.node, here.length)
-    seat(state.trail.in_global, shared, there.node, there.length)
-    find_source(state.trail)
+    seat(state.cursor.in_request, request, here.node, here.length)
+    seat(state.cursor.in_global, shared, there.node, there.length)
+    find_source(state.cursor)
 
 
 @kernel
@@ -89,7 +89,7 @@ def start(
     here.last, here.node, here.length = add_tokens(request, indexed, rest, limits.depth)
     for token in prompt[-limits.depth :]:
         there.node, there.length = follow(shared, there.node, there.length, token, limits.depth)
-        state.trail.token = token
+        state.cursor.token = token
     _look_up(state, request, shared, limits)
 
 
@@ -101,7 +101,7 @@ def advance(
     there = state.in_global
     for token in tokens:
         settle(state.history, state.draft, token)
-        take_in(state.trail, request, shared, token)
+        take_in(state.cursor, request, shared, token)
         _commit(request, state.in_request, token, limits.depth)
         if state.only_reads:
             there.node, there.length = follow(shared, there.node, there.length, token, limits.depth)

@@ -6,13 +6,13 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from hvd.base.jit import Record
+from hvd.base.settings import CacheSettings
 from hvd.cache import state as kernels
 from hvd.cache.automaton import START, Automaton, Ints, add_tokens
 from hvd.cache.drafting import Limits, draft_limits
 from hvd.cache.features import FEATURE_NAMES, Floats, TokenClasses
 from hvd.cache.index import Index
-from hvd.jit import Record
-from hvd.settings import CacheSettings
 
 Tokens = Sequence[int] | Ints
 
@@ -80,7 +80,7 @@ class Lookup:
 
     @property
     def last_token(self) -> int:
-        return int(self.state["trail"]["token"][0])
+        return int(self.state["cursor"]["token"][0])
 
     def features(self, token_classes: TokenClasses) -> Floats:
         features = np.empty(len(FEATURE_NAMES), np.float32)

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from hvd.lessons import Lessons
-from hvd.request import Request
+from hvd.allocation.context import LearnedState
+from hvd.base.tree import Tree
+from hvd.requests.request import Request
 from hvd.targets.interface import Block, Scores
-from hvd.tree import Tree
 
 
 class Drafting(Protocol):
@@ -27,4 +27,4 @@ class Drafter(Protocol):
     def taps(self) -> Sequence[int]:
         """The target's layers whose inputs it reads."""
 
-    def open(self, rows: int, lessons: Lessons) -> Drafting: ...
+    def open(self, rows: int, lessons: LearnedState) -> Drafting: ...

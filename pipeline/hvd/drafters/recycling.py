@@ -4,12 +4,12 @@ import heapq
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from hvd.lessons import Lessons
-from hvd.logits import top_tokens
-from hvd.request import Request
-from hvd.successors import Successors
+from hvd.allocation.context import LearnedState
+from hvd.base.tree import Tree
+from hvd.cache.successors import Successors
+from hvd.native.logits import top_tokens
+from hvd.requests.request import Request
 from hvd.targets.interface import Block, Scores
-from hvd.tree import Tree
 
 # The table remembers another context, so its probabilities are too sure of themselves. Flattening
 # them spends the tree on alternatives before depth.
@@ -24,7 +24,7 @@ class TokenRecycling:
     draft_tokens: int
     taps: Sequence[int] = ()
 
-    def open(self, rows: int, lessons: Lessons) -> "Recycling":
+    def open(self, rows: int, lessons: LearnedState) -> "Recycling":
         return Recycling(self, lessons.successors, lessons.learns)
 
     def grow(self, root: int, max_depth: int, table: Successors, own: Predictions) -> Tree:

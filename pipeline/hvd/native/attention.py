@@ -6,7 +6,7 @@ masked key adds an exact zero, so a token's result is the same in any tree.
 
 import math
 
-from hvd.jit import Record, kernel
+from hvd.base.jit import Record, kernel
 from hvd.native.job import ROW
 from hvd.native.tiles import Operands, multiply_panel
 from hvd.native.vectors import WIDTH, exp, larger, load, read, record, splat, store, write

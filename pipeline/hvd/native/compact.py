@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from hvd.jit import Record, kernel
+from hvd.base.jit import Record, kernel
 from hvd.native.threads import on_all_threads, place
 from hvd.native.tiles import Operands, multiply_panel, tile_rows
 from hvd.native.vectors import claim, record

@@ -2,7 +2,7 @@
 
 import math
 
-from hvd.jit import Record, kernel
+from hvd.base.jit import Record, kernel
 from hvd.native.attention import attend, head_memory
 from hvd.native.compact import multiply
 from hvd.native.job import JOB, LAYER, QUERIES, ROW, TAP

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hvd.jit import c_function
+from hvd.base.jit import c_function
 from hvd.native.tiles import AVX2, AVX512
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from hvd.jit import kernel
+from hvd.base.jit import kernel
 from hvd.native.vectors import FLOAT, WORD, broadcast, call, instruction, pointer
 
 AVX2, AVX512 = 8, 16  # lanes

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from hvd.jit import kernel
+from hvd.base.jit import kernel
 from hvd.native.vectors import WIDTH, any_above, exp, load, read, splat, total
 
 

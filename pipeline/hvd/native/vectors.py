@@ -14,7 +14,7 @@ from numba.core import cgutils, types
 from numba.core.datamodel.models import PrimitiveModel
 from numba.extending import intrinsic, overload, register_model
 
-from hvd.jit import kernel
+from hvd.base.jit import kernel
 
 WIDTH = 16
 FLOAT, WORD = ir.FloatType(), ir.IntType(32)

@@ -1,1 +1,1 @@
-"""Drafts for vLLM. Only `vllm_worker` touches vLLM itself."""
+"""Drafting for a server that runs the target itself."""

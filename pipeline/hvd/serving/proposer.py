@@ -7,18 +7,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hvd.allocator import Sources
-from hvd.errors import first_line
-from hvd.memory import Memory
-from hvd.predictor import Predictor
+from hvd.allocation.calibrator import Calibration
+from hvd.allocation.paper_rule import Need, Plan, Planner
+from hvd.allocation.step_costs import StepCosts
+from hvd.allocation.tree_allocator import CandidateSources
+from hvd.base.errors import first_line
+from hvd.bundle.predictor import Predictor
+from hvd.engine.tenant import Tenant
 from hvd.serving import counters
-from hvd.serving.calibration import Calibration
-from hvd.serving.head import Head
-from hvd.serving.pace import Pace
-from hvd.serving.planner import Need, Plan, Planner
-from hvd.serving.settings import ServingSettings
+from hvd.serving.head_schedule import Head
 from hvd.serving.step import Row, RunHead, Step
-from hvd.serving.step_costs import StepCosts
+from hvd.serving.throttle import DraftThrottle
+from hvd.serving.vllm.settings import ServingSettings
 
 log = logging.getLogger("hvd")
 
@@ -28,7 +28,7 @@ _MOST_DRAFTED_IN_A_STEP = 512
 
 @dataclass
 class _Open:
-    sources: Sources
+    sources: CandidateSources
     plan: Plan | None = None  # made when its lookup last moved
 
 
@@ -45,7 +45,7 @@ class Proposer:
     ) -> None:
         predictor = Predictor.load(settings.bundle)
         bundle = predictor.bundle
-        self._memory = Memory.of(
+        self._memory = Tenant.of(
             bundle.manifest.cache, bundle.warm_cache(vocabulary), settings.remember
         )
         self._token_classes = predictor.token_classes
@@ -55,7 +55,7 @@ class Proposer:
         self._clock = clock
         self._planner = Planner(predictor, settings.method_for(predictor), head)
         self._costs = StepCosts(most_drafted)
-        self._pace = Pace()
+        self._throttle = DraftThrottle()
         self._calibrations = {is_sampled: Calibration() for is_sampled in (False, True)}
         self._open: dict[str, _Open] = {}
         self._unfinished: set[str] = set()
@@ -86,7 +86,7 @@ class Proposer:
                     self._head.end()
         except Exception as error:
             self._report(error)
-            self._pace.fail()
+            self._throttle.fail()
             self.finish(list(self._open))  # each is rebuilt from its tokens
             drafts = {}
         self._ended = self._clock()
@@ -95,17 +95,17 @@ class Proposer:
     def _propose(self, step: Step) -> dict[str, list[int]]:
         started = self._clock()
         is_usual = self._time_step(step.rows, started)
-        rests = self._pace.take_rest()
+        rests = self._throttle.take_rest()
         if rests and not any(row.draft for row in step.rows):
             return {}
         needs = self._take_in(step)
-        if rests or not needs or self._pace.take_probe():
+        if rests or not needs or self._throttle.take_probe():
             return {}
         plans = self._planner.plan(needs, self._costs.curve)
         if is_usual:
             contexts = [need.sources.lookup.length for need in needs.values()]
             saved = self._costs.saved_by([plan.chain for plan in plans.values()], contexts)
-            self._pace.judge(saved, (self._clock() - started) / self._costs.plain(contexts))
+            self._throttle.judge(saved, (self._clock() - started) / self._costs.plain(contexts))
         drafts = {}
         for index, plan in plans.items():
             name = step.rows[index].name
@@ -150,7 +150,7 @@ class Proposer:
 
     def _begin(self, row: Row) -> _Open:
         lookup = self._memory.cache.open(self._known(row.tokens[: -row.gained]))
-        sources = Sources(lookup, self._memory.lessons.successors, self._token_classes)
+        sources = CandidateSources(lookup, self._memory.lessons.successors, self._token_classes)
         self._open[row.name] = _Open(sources)
         counters.OPEN_REQUESTS.set(len(self._open))
         return self._open[row.name]
@@ -177,5 +177,5 @@ class Proposer:
             "HVD drafted nothing in this step: %s: %s.",
             type(error).__name__,
             first_line(error),
-            exc_info=not self._pace.has_failed,
+            exc_info=not self._throttle.has_failed,
         )

@@ -3,11 +3,11 @@
 import numpy as np
 import torch
 
-from hvd.logits import top_tokens
-from hvd.serving.head import Head
+from hvd.native.logits import top_tokens
+from hvd.serving.head_schedule import Head
 from hvd.serving.proposer import Proposer
-from hvd.serving.settings import ServingSettings
 from hvd.serving.step import Row, Step
+from hvd.serving.vllm.settings import ServingSettings
 
 
 def compile_kernels(settings: ServingSettings, vocabulary: int) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from hvd.tree import Tree
+from hvd.base.tree import Tree
 
 
 class Drafts(IntEnum):

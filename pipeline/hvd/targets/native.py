@@ -12,7 +12,7 @@ from hvd.native.compact import CompactLinear
 from hvd.native.job import JOB, LAYER, QUERIES, ROW
 from hvd.native.threads import barrier_address, on_all_threads, place
 from hvd.targets.interface import Block, Drafts, Scores, Session
-from hvd.targets.lean_model import Layer, LeanModel
+from hvd.targets.lean.model import Layer, LeanModel
 from hvd.targets.slots import SlotSession, by_row, tree_rows
 
 _ALIGNMENT = 32  # the widest panel, and two vectors for the halves of a rotation

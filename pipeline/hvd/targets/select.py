@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from hvd.targets.fixed import CudaGraphs, FixedTarget
+from hvd.base.tree import Tree
 from hvd.targets.interface import Block, Drafts, Target
-from hvd.targets.lean import LeanTarget
-from hvd.targets.lean_model import LeanModel, is_supported
+from hvd.targets.lean.fixed import CudaGraphs, FixedTarget
+from hvd.targets.lean.model import LeanModel, is_supported
+from hvd.targets.lean.session import LeanTarget
 from hvd.targets.masked import MaskedTarget, takes_masks
 from hvd.targets.native import NativeTarget, runs_natively
 from hvd.targets.stock import OwnPass, StockTarget, evaluating
-from hvd.tree import Tree
 
 # The error allowed, as a share of the logits' spread.
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15}

@@ -7,11 +7,11 @@ from torch import Tensor
 from torch.nn.functional import mse_loss
 
 from hvd.cache.features import FEATURE_GROUPS, FEATURE_NAMES
-from hvd_train.config import Split, TrainConfig
-from hvd_train.network import FeatureNetwork
-from hvd_train.quality import SUFFIX_SCORE, average_precision
+from hvd_train.common.config import Split, TrainConfig
 from hvd_train.report.run import Run
-from hvd_train.states import Batch, States
+from hvd_train.training.dataset import Batch, States
+from hvd_train.training.network import FeatureNetwork
+from hvd_train.training.quality import SUFFIX_SCORE, average_precision
 
 _MOST_STATES = 100_000
 _BATCH, _STEPS_PER_EPOCH, _MOST_STEPS = 512, 30, 600

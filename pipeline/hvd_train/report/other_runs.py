@@ -6,8 +6,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
 
-from hvd.errors import HVDError, first_line
-from hvd.settings import first_problem
+from hvd.base.errors import HVDError, first_line
+from hvd.base.settings import first_problem
 
 
 class _Part(BaseModel):

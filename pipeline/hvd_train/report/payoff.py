@@ -5,9 +5,9 @@ import polars as pl
 import torch
 
 from hvd.cache.features import FEATURE_NAMES
-from hvd_train.quality import SCORING_BATCH
+from hvd_train.common.tables import shards
 from hvd_train.report.run import Run
-from hvd_train.tables import shards
+from hvd_train.training.quality import SCORING_BATCH
 
 PAYOFFS = {"0": 0, "1-2": 1, "3-5": 3, "6-15": 6, "16+": 16}  # by their least accepted length
 _MOST_STATES = 2_000_000

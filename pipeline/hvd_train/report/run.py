@@ -8,13 +8,13 @@ from typing import Any
 
 import polars as pl
 
-from hvd.bundle import WEIGHTS
+from hvd.bundle.manifest import WEIGHTS
+from hvd.bundle.predictor import Predictor
 from hvd.cache.automaton import Ints
-from hvd.predictor import Predictor
-from hvd_train.config import Config
-from hvd_train.corpus import read_requests, whole_prompts
-from hvd_train.evaluate import REQUESTS
-from hvd_train.network import FeatureNetwork
+from hvd_train.common.config import Config
+from hvd_train.common.corpus import read_requests, whole_prompts
+from hvd_train.evaluate.write import REQUESTS
+from hvd_train.training.network import FeatureNetwork
 
 _MOST_PROMPTS = 600
 

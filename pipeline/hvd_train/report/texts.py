@@ -10,8 +10,8 @@ import polars as pl
 
 from hvd.cache.automaton import Ints
 from hvd.cache.features import CLASS_NAMES, TokenClasses
+from hvd_train.common.target import target_tokenizer
 from hvd_train.report.run import Run
-from hvd_train.target import target_tokenizer
 
 _REPEAT = 3  # tokens
 _LAST_TOKENS = 4096

@@ -8,13 +8,13 @@ from typing import Any
 import jinja2
 import polars as pl
 
-from hvd.predictor import Predictor
-from hvd_train.config import Config
-from hvd_train.files import write_json
+from hvd.bundle.predictor import Predictor
+from hvd_train.common.config import Config
+from hvd_train.common.files import write_json
+from hvd_train.common.tracking import start_wandb
 from hvd_train.report import charts, columns, payoff, speed, texts
 from hvd_train.report.ablation import ablation
 from hvd_train.report.run import Run
-from hvd_train.tracking import start_wandb
 
 # The tables that dvc.yaml declares as plots, with their axes.
 PLOTS = {

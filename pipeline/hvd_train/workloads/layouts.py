@@ -3,7 +3,8 @@
 from string import Formatter
 from typing import Any
 
-from hvd.errors import HVDError
+from hvd.base.errors import HVDError
+from hvd_train.common.workload import Workload, format_columns
 from hvd_train.workloads.conversation import Conversation, Message, Tool, user_message
 from hvd_train.workloads.messages import (
     first_turn,
@@ -13,7 +14,6 @@ from hvd_train.workloads.messages import (
     normalise_tools,
 )
 from hvd_train.workloads.rows import MissingColumn, Row, RowError, as_text, decoded, fold, listed
-from hvd_train.workloads.spec import Workload, format_columns
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation", "traj", "trajectory", "chat", "turns")
 PROMPT_COLUMNS = (

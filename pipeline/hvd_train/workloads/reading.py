@@ -7,17 +7,17 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from hvd.errors import HVDError, first_line
+from hvd.base.errors import HVDError, first_line
+from hvd_train.common.workload import Workload
 from hvd_train.workloads import layouts
+from hvd_train.workloads.builtin.synthetic import synthetic_conversations, synthetic_file
 from hvd_train.workloads.companions import read_spider_schemas, read_tools, with_schema
 from hvd_train.workloads.conversation import BadRow, Conversation
-from hvd_train.workloads.files import find_files, is_json_named, read_rows, unreadable
-from hvd_train.workloads.hub import HubSource, hub_rows, list_hub_files
+from hvd_train.workloads.datasets.hub import HubSource, hub_rows, list_hub_files
+from hvd_train.workloads.datasets.paper import PAPER_DATASETS, PaperDataset
+from hvd_train.workloads.files.formats import find_files, is_json_named, read_rows, unreadable
 from hvd_train.workloads.labels import read_group, read_time
-from hvd_train.workloads.paper import PAPER_DATASETS, PaperDataset
 from hvd_train.workloads.rows import MissingColumn, Row, RowError
-from hvd_train.workloads.spec import Workload
-from hvd_train.workloads.synthetic import synthetic_conversations, synthetic_file
 
 Items = Iterator[Conversation | BadRow]
 # A file in which this many rows lack a column, before any row has it, has the wrong layout.

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from hvd.errors import HVDError
+from hvd.base.errors import HVDError
 
 MAX_ROW_CHARS = 64 * 2**20
 MAX_NESTING = 100

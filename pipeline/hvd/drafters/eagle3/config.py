@@ -7,10 +7,10 @@ from typing import Any, Self
 from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError, model_validator
 from transformers.utils.hub import cached_file
 
+from hvd.base.errors import HVDError
+from hvd.base.settings import DraftSettings, first_problem
 from hvd.drafters.eagle3.weights import read_tensors
-from hvd.errors import HVDError
-from hvd.loading import loading
-from hvd.settings import DraftSettings, first_problem
+from hvd.targets.loading import loading
 
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 FORMAT_KEY, FORMAT_VERSION = "hvd_format_version", 1  # of the heads that hvd-train writes

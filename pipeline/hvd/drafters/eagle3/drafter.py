@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from hvd.allocation.context import LearnedState
+from hvd.base.tree import Tree
 from hvd.drafters.eagle3.head import Head
-from hvd.lessons import Lessons
-from hvd.request import Request
+from hvd.requests.request import Request
 from hvd.targets.interface import Block, Scores, to_device
-from hvd.targets.layers import attend, attention_bias
-from hvd.tree import Tree
+from hvd.targets.lean.layers import attend, attention_bias
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Eagle3:
     depth: int  # passes after the first, so nodes lie up to one level deeper
     top_k: int
 
-    def open(self, rows: int, lessons: Lessons) -> "Eagle3Rows":
+    def open(self, rows: int, lessons: LearnedState) -> "Eagle3Rows":
         return Eagle3Rows([Eagle3Drafting(self) for _ in range(rows)])
 
 

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding, rms_norm
 
+from hvd.base.errors import HVDError
 from hvd.drafters.eagle3.config import HeadConfig
-from hvd.errors import HVDError
-from hvd.targets.layers import Rotation, gated_mlp
-from hvd.targets.linear import Linear, side_by_side
+from hvd.targets.lean.layers import Rotation, gated_mlp
+from hvd.targets.lean.linear import Linear, side_by_side
 
 _ATTENTION, _MLP = "midlayer.self_attn", "midlayer.mlp"
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from transformers.utils.hub import cached_file
 
-from hvd.errors import HVDError
-from hvd.loading import loading
+from hvd.base.errors import HVDError
+from hvd.targets.loading import loading
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 

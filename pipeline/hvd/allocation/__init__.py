@@ -1,0 +1,1 @@
+"""Decides which drafts are verified. The decoder, the server and the simulation share it."""

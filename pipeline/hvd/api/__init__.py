@@ -1,0 +1,1 @@
+"""The Decoder, the loop under `model.generate`, and the `hvd` command."""

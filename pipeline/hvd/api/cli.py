@@ -1,0 +1,111 @@
+"""The `hvd` command."""
+
+import sys
+from collections.abc import Generator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from hvd.allocation.growth import LARGEST_TREE
+from hvd.api.decoder import Decoder
+from hvd.base.commands import command
+from hvd.base.errors import HVDError
+from hvd.engine.methods import METHODS
+from hvd.requests.results import Piece, Result
+from hvd.serving.vllm.launch import DRAFT_TOKENS, plan_launch
+from hvd.serving.vllm.settings import ServingSettings
+
+_COLOURS = {"cache": typer.colors.GREEN, "drafter": typer.colors.BLUE, "none": None}
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def main() -> None:
+    """Hybrid Verified Decoding: the same output, sooner."""
+
+
+@app.command()
+def generate(
+    prompt: Annotated[str, typer.Argument(help="The user's message, or - for standard input.")],
+    bundle: Annotated[Path, typer.Option(help="The export folder of an hvd-train run.")],
+    max_new_tokens: int = 256,
+    method: Annotated[str | None, typer.Option(help=f"One of {', '.join(METHODS)}.")] = None,
+    model: Annotated[str | None, typer.Option(help="Replaces the bundle's target.")] = None,
+    drafter: Annotated[str | None, typer.Option(help="Replaces the bundle's drafter.")] = None,
+    device: str = "auto",
+    dtype: Annotated[str | None, typer.Option(help="float32, float16 or bfloat16.")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Skip the chat template.")] = False,
+    temperature: Annotated[float | None, typer.Option(help="Without it, greedy.")] = None,
+    top_p: float | None = None,
+    top_k: int | None = None,
+    seed: int | None = None,
+    stop: Annotated[list[str] | None, typer.Option(help="May be given several times.")] = None,
+    colour: Annotated[
+        bool, typer.Option("--colour", "--color", help="Green: the cache. Blue: the drafter.")
+    ] = False,
+) -> None:
+    """Print the model's answer as it comes, and on standard error how fast it came."""
+    with command():
+        text = sys.stdin.buffer.read().decode(errors="surrogateescape") if prompt == "-" else prompt
+        if not text.strip():
+            raise HVDError("The prompt is empty; give some text.")
+        decoder = Decoder.from_pretrained(
+            bundle, model=model, device=device, dtype=dtype, drafter=drafter, method=method
+        )
+        pieces = decoder.stream(
+            text if raw else [{"role": "user", "content": text}],
+            max_new_tokens,
+            temperature=temperature,
+            top_p=top_p,
+            top_k=top_k,
+            seed=seed,
+            stop=stop,
+        )
+        result = _show(pieces, colour)
+        tokens, stats = len(result.token_ids), result.stats
+        print(
+            f"{tokens} tokens in {stats.cycles} passes, {tokens / stats.seconds:.1f} tokens/s",
+            file=sys.stderr,
+        )
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def serve(
+    context: typer.Context,
+    bundle: Annotated[Path, typer.Option(help="The export folder of an hvd-train run.")],
+    model: Annotated[str | None, typer.Option(help="Replaces the bundle's target.")] = None,
+    head: Annotated[str | None, typer.Option(help="Replaces the bundle's EAGLE3 head.")] = None,
+    no_head: Annotated[bool, typer.Option("--no-head", help="Draft without a head.")] = False,
+    method: Annotated[str | None, typer.Option(help="hvd_tree, or the paper's rule: hvd.")] = None,
+    draft_tokens: Annotated[
+        int, typer.Option(min=1, max=LARGEST_TREE - 1, help="The longest draft.")
+    ] = DRAFT_TOKENS,
+    remember: Annotated[bool, typer.Option(help="Whether requests teach later ones.")] = True,
+    print_only: Annotated[
+        bool, typer.Option("--print", help="Print the `vllm serve` command, and do not run it.")
+    ] = False,
+) -> None:
+    """Serve the bundle's model with vLLM, on 127.0.0.1. Other options go to `vllm serve`."""
+    with command():
+        if method not in (None, "hvd", "hvd_tree"):
+            raise HVDError(f"A server cannot use the method {method!r}; use hvd_tree or hvd.")
+        settings = ServingSettings(bundle=str(bundle), method=method, remember=remember)
+        launch = plan_launch(settings, context.args, model, head, not no_head, draft_tokens)
+        if print_only:
+            print(launch.as_text())
+        else:
+            launch.run()
+
+
+def _show(pieces: Generator[Piece, None, Result], colour: bool) -> Result:
+    try:
+        while True:
+            piece = next(pieces)
+            tint = _COLOURS[piece.source] if colour else None
+            print(typer.style(piece, tint) if tint else piece, end="", flush=True)
+    except StopIteration as end:
+        print()
+        result: Result = end.value
+        return result

@@ -1,0 +1,204 @@
+"""The decoder that applications call."""
+
+import copy
+import warnings
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any, Self, Unpack
+
+from hvd.api import drop_in
+from hvd.base.errors import HVDError
+from hvd.base.settings import DraftSettings
+from hvd.bundle import warm_cache as saved_cache
+from hvd.bundle.predictor import Predictor
+from hvd.engine.lock import EngineLock
+from hvd.engine.loop import Engine, Passes
+from hvd.engine.methods import make_policy
+from hvd.engine.tenant import Tenant
+from hvd.requests.chat import Chat
+from hvd.requests.options import Keywords, Options
+from hvd.requests.prepared import PreparedRequest, Prompt, make_order
+from hvd.requests.request import Request
+from hvd.requests.results import Piece, Result
+from hvd.targets.loading import load_model, load_tokenizer
+from hvd.targets.model import Model
+
+
+class Decoder:
+    """Generates what `model.generate` does, in fewer passes of the model.
+
+    Args:
+        model: A transformers causal language model. It is not changed.
+        tokenizer: Needed for text and chat prompts, and for `Result.text`.
+        predictor: From `Predictor.load`. It brings its bundle's warm cache and drafter along.
+        drafter: The folder or hub id of an EAGLE3 head or a smaller model. By default, the
+            bundle's, or else Token Recycling.
+        method: greedy, drafter, suffix, frequency_hybrid, hvd, hvd_tree or sv. By default, the
+            one that won the bundle's validation; hvd if you give a drafter or a threshold.
+        threshold: Replaces the tuned threshold of frequency_hybrid or hvd.
+        remember: If false, no request leaves anything in the caches, or sees another's.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any = None,
+        *,
+        predictor: Predictor | None = None,
+        drafter: str | Path | None = None,
+        method: str | None = None,
+        threshold: float | None = None,
+        remember: bool = True,
+    ) -> None:
+        if predictor is not None and not isinstance(predictor, Predictor):
+            raise HVDError("predictor is not a Predictor; pass predictor=Predictor.load(DIR).")
+        manifest = predictor.bundle.manifest if predictor else None
+        if method is None:
+            method = manifest.method if manifest else "frequency_hybrid"
+            if manifest and (drafter is not None or threshold is not None):
+                method = "hvd"
+        self._policy = make_policy(method, predictor, threshold)
+        self._chat = None
+        if tokenizer is not None:
+            self._chat = Chat(tokenizer, manifest.template_options if manifest else None)
+        settings = None if drafter is None else DraftSettings(model=str(drafter))
+        self._engine = Engine(Model(model), tokenizer, predictor, settings)
+        self._engine.drafter(self._policy.drafter)  # so that no request waits for it
+        self._memory = self._engine.new_memory(remember)
+        self._gate = EngineLock()
+        drop_in.pass_streamer_and_tokenizer(to=Decoder)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        bundle: str | Path,
+        *,
+        model: str | Path | None = None,
+        device: str = "auto",
+        dtype: str | None = None,
+        drafter: str | Path | None = None,
+        method: str | None = None,
+        threshold: float | None = None,
+        remember: bool = True,
+    ) -> Self:
+        """Load a bundle and the target that it names, or `model` if the target has moved."""
+        predictor = Predictor.load(bundle)
+        target = predictor.bundle.manifest.target
+        name, revision = (str(model), None) if model else (target.model, target.revision)
+        tokenizer = load_tokenizer(name, revision)
+        predictor.check_tokens(target.vocab_size, tokenizer)
+        return cls(
+            load_model(name, dtype or target.dtype, device, revision),
+            tokenizer,
+            predictor=predictor,
+            drafter=drafter,
+            method=method,
+            threshold=threshold,
+            remember=remember,
+        )
+
+    def generate(
+        self, prompt: Prompt, max_new_tokens: int = 256, **options: Unpack[Keywords]
+    ) -> Result:
+        """Text is continued as it stands; chat messages go through the chat template.
+
+        It is greedy without a `temperature`, and `top_p`, `top_k` and `seed` then do nothing.
+        The text ends before the first of the `stop` strings. `tools` go into the chat template.
+        """
+        order = self._order(prompt, max_new_tokens, Options.of(options))
+        self._gate.run(self._decode([order.request]))
+        return order.result()
+
+    def stream(
+        self, prompt: Prompt, max_new_tokens: int = 256, **options: Unpack[Keywords]
+    ) -> Generator[Piece, None, Result]:
+        """Yields the text of `generate` as it comes. It may be abandoned at any point."""
+        order = self._order(prompt, max_new_tokens, Options.of(options), streams=True)
+        return order.pieces(self._gate.step_through(self._decode([order.request])))
+
+    def generate_batch(
+        self,
+        prompts: Iterable[Prompt],
+        max_new_tokens: int = 256,
+        *,
+        batch_size: int = 32,
+        **options: Unpack[Keywords],
+    ) -> list[Result]:
+        """`batch_size` prompts share each pass. Prompt n samples with `seed` + n."""
+        if hasattr(prompts, "tolist"):
+            prompts = prompts.tolist()
+        if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
+            raise HVDError("Give generate_batch a list of prompts, or give one to generate.")
+        if not isinstance(batch_size, int) or batch_size < 1:
+            raise HVDError(f"batch_size is {batch_size!r}; give a whole number from 1 up.")
+        checked, orders = Options.of(options), []
+        for number, prompt in enumerate(prompts):
+            try:
+                orders.append(self._order(prompt, max_new_tokens, checked, number=number))
+            except HVDError as error:
+                raise HVDError(f"prompts[{number}]: {error}") from error
+        if orders:
+            self._gate.run(self._decode([order.request for order in orders], batch_size))
+        return [order.result() for order in orders]
+
+    def __call__(
+        self,
+        model: Any,
+        input_ids: Any,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        **inputs: Any,
+    ) -> Any:
+        """For `model.generate(**inputs, custom_generate=decoder)`."""
+        ours = self._engine.model
+        if not ours.stands_for(model):
+            raise HVDError(
+                "This decoder was made for another model, or for other weights; "
+                "make one with Decoder(model, tokenizer, predictor=...)."
+            )
+        drop_in.check(generation_config, input_ids, inputs)
+        given = input_ids, logits_processor, stopping_criteria, generation_config
+        cause = drop_in.needs_rows_in_step(generation_config, logits_processor, stopping_criteria)
+        if cause and len(input_ids) > 1:
+            warnings.warn(f"A batch with {cause} runs in transformers' own loop.", stacklevel=2)
+            inputs.pop("tokenizer", None)
+            return model._sample(*given, **inputs)
+        call = drop_in.Call(ours, *given, inputs)
+        passes = self._decode(call.requests, len(input_ids))
+        if inputs.get("streamer") is None:
+            self._gate.run(passes)
+        else:  # a streamer may block, and must not hold others up
+            with closing(self._gate.step_through(passes)) as steps:
+                for _ in steps:
+                    call.stream()
+        return call.finish()
+
+    def fork(self) -> Self:
+        """A decoder for another tenant: it shares the models, and has the bundle's cache only."""
+        other = copy.copy(self)
+        other._memory = self._engine.new_memory(self._memory.learns)
+        return other
+
+    def clear_cache(self) -> None:
+        """Forget every request. The bundle's cache stays."""
+        self._memory = self._engine.new_memory(self._memory.learns)
+
+    def save_cache(self, path: str | Path) -> None:
+        """The file holds the text of earlier outputs."""
+        with self._gate.held():
+            contents, vocabulary = self._memory.contents(), self._engine.model.vocabulary
+            saved_cache.save_cache(path, contents, vocabulary, self._engine.tokenizer)
+
+    def load_cache(self, path: str | Path) -> None:
+        """Replace the cache with one from `save_cache`."""
+        engine = self._engine
+        contents = saved_cache.load_cache(path, engine.model.vocabulary, engine.tokenizer)
+        self._memory = Tenant.of(engine.cache_settings, contents, self._memory.learns)
+
+    def _order(self, prompt: Prompt, most: int, options: Options, **how: Any) -> PreparedRequest:
+        return make_order(self._engine.model, self._chat, prompt, most, options, **how)
+
+    def _decode(self, requests: Sequence[Request], rows: int = 1) -> Passes:
+        return self._engine.decode(requests, self._policy, self._memory, rows)

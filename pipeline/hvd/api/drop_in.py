@@ -1,0 +1,203 @@
+"""Stands in for transformers' own loop, under `model.generate(custom_generate=decoder)`."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.generation import logits_process, stopping_criteria, utils
+
+from hvd.base.errors import HVDError
+from hvd.requests.request import Request
+from hvd.requests.rules import Rules
+from hvd.requests.sampling import Sampler, fresh_seed
+from hvd.targets.model import Model
+
+# Generation settings that ask for what we do not compute, with the values that turn them off.
+_REFUSED = {
+    "num_beams": 1,
+    "penalty_alpha": 0,
+    "dola_layers": None,
+    "constraints": None,
+    "force_words_ids": None,
+    "output_attentions": False,
+    "output_hidden_states": False,
+}
+# These hold a row of state for each sequence.
+_BATCH_BOUND = (
+    logits_process.EncoderNoRepeatNGramLogitsProcessor,
+    logits_process.EncoderRepetitionPenaltyLogitsProcessor,
+    logits_process.PrefixConstrainedLogitsProcessor,
+    logits_process.SynthIDTextWatermarkLogitsProcessor,
+    logits_process.UnbatchedClassifierFreeGuidanceLogitsProcessor,
+)
+_CACHES = ("cache", "cache_params", "past_key_values")
+_HARMLESS = ("attention_mask", "logits_to_keep", "streamer", "tokenizer", "use_cache", *_CACHES)
+
+
+@cache
+def pass_streamer_and_tokenizer(to: type) -> None:
+    """`generate` withholds both from a custom loop, and then fails on stop strings itself.
+
+    It offers no hook, so its helper is wrapped. Calls without our decoder are as before.
+    """
+    mixin: Any = utils.GenerationMixin
+    extract = getattr(mixin, "_extract_generation_mode_kwargs", None)
+    if extract is None:
+        return
+
+    @wraps(extract)
+    def extract_all(model: Any, custom_generate: Any, *arguments: Any, **keywords: Any) -> Any:
+        loop = None if isinstance(custom_generate, to) else custom_generate
+        return extract(model, loop, *arguments, **keywords)
+
+    mixin._extract_generation_mode_kwargs = extract_all
+
+
+class Call:
+    """One call of `generate`. Processors and criteria see one sequence at a time, as padded."""
+
+    def __init__(
+        self,
+        model: Model,
+        input_ids: Tensor,
+        processors: Any,
+        criteria: Any,
+        config: Any,
+        inputs: Mapping[str, Any],
+    ) -> None:
+        mask = _mask(input_ids, inputs)
+        self._model = model
+        self._input_ids = input_ids
+        self._processors = processors
+        # The loop knows end tokens and lengths itself, and asking costs more than a draft.
+        self._criteria = [criterion for criterion in criteria if not _is_known(criterion, config)]
+        self._config = config
+        self._streamer = inputs.get("streamer")
+        self._streamed = 0
+        wanted = [name for name in ("logits", "scores") if getattr(config, f"output_{name}")]
+        self._kept: dict[str, list[list[Tensor]]] = {
+            name: [[] for _ in input_ids] for name in wanted if config.return_dict_in_generate
+        }
+        self.requests = [self._request(row, int(mask[row].sum())) for row in range(len(mask))]
+
+    def stream(self) -> None:
+        """Puts every position that all unfinished sequences have reached."""
+        assert self._streamer is not None
+        running = [r for r in self.requests if not r.cycles or not r.cycles[-1].finish_reason]
+        columns = self._outputs()
+        ready = min((len(request.output) for request in running), default=columns.shape[1])
+        for column in range(self._streamed, ready):
+            self._streamer.put(columns[:, column])
+        self._streamed = ready
+
+    def finish(self) -> Any:
+        if self._streamer is not None:
+            self._streamer.end()
+        sequences = torch.cat([self._input_ids, self._outputs().to(self._input_ids)], 1)
+        if not self._config.return_dict_in_generate:
+            return sequences
+        pad = torch.nn.utils.rnn.pad_sequence
+        steps: dict[str, Any] = {
+            name: pad([torch.cat(row) for row in rows]).unbind()
+            for name, rows in self._kept.items()
+        }
+        return utils.GenerateDecoderOnlyOutput(sequences, **steps)  # type: ignore[arg-type]
+
+    def _outputs(self) -> Tensor:
+        outputs = [request.output for request in self.requests]
+        padding = self._config._pad_token_tensor
+        fill, width = 0 if padding is None else int(padding), max(map(len, outputs))
+        return torch.tensor(
+            [row + [fill] * (width - len(row)) for row in outputs], dtype=torch.long
+        )
+
+    def _request(self, row: int, length: int) -> Request:
+        config, ids, device = self._config, self._input_ids[row], self._input_ids.device
+        padding, prompt = ids[: len(ids) - length].tolist(), ids[len(ids) - length :].tolist()
+        kept = {name: rows[row] for name, rows in self._kept.items()}
+
+        processors = type(self._processors)(_for_row(each, row) for each in self._processors)
+
+        def process(context: Tensor, logits: Tensor) -> Any:
+            if "logits" in kept:
+                kept["logits"].append(logits.to(device, copy=True))
+            padded = torch.cat([ids[None, : len(padding)], context.to(device)], 1)
+            scores = processors(padded, logits.to(device))
+            if "scores" in kept:
+                kept["scores"].append(scores)
+            return scores
+
+        def stop(tokens: Sequence[int]) -> bool:
+            padded = torch.tensor([[*padding, *tokens]], device=device)
+            scores = tuple(kept["scores"]) if "scores" in kept else None
+            return any([bool(criterion(padded, scores)) for criterion in self._criteria])  # noqa: C419
+
+        sampler = None
+        if config.do_sample:
+            # A lone sequence draws from the global generator just as `generate` does.
+            seed = None if len(self._input_ids) == 1 else fresh_seed()
+            sampler = Sampler(self._model.logit_count, device, config.temperature or 1, seed)
+        ends = config._eos_token_tensor
+        rules = Rules(
+            self._model.longest(prompt, config.max_length - len(ids)),
+            [] if ends is None else ends.flatten().tolist(),
+            [process] if processors or kept else [],
+            sampler,
+            [stop] if self._criteria else [],
+        )
+        return Request(prompt, rules)
+
+
+def _mask(input_ids: Tensor, inputs: Mapping[str, Any]) -> Tensor:
+    mask: Tensor | None = inputs.get("attention_mask")
+    return (torch.ones_like(input_ids) if mask is None else mask).bool()
+
+
+def _for_row(processor: Any, row: int) -> Any:
+    """A repetition penalty holds each sequence's length of padding."""
+    lengths = getattr(processor, "prompt_ignore_length", None)
+    if isinstance(lengths, Tensor):
+        processor = copy.copy(processor)
+        processor.prompt_ignore_length = int(lengths[row])
+    return processor
+
+
+def _is_known(criterion: Callable[..., Any], config: Any) -> bool:
+    if type(criterion) is stopping_criteria.MaxLengthCriteria:
+        return bool(criterion.max_length == config.max_length)
+    ends = config._eos_token_tensor
+    if type(criterion) is stopping_criteria.EosTokenCriteria and ends is not None:
+        return bool(criterion.eos_token_id.tolist() == ends.tolist())
+    return False
+
+
+def needs_rows_in_step(config: Any, processors: Any, criteria: Any) -> str | None:
+    """What a batch cannot serve one sequence at a time, as it may look across them."""
+    for part in (*processors, *criteria):
+        if isinstance(part, _BATCH_BOUND) or not type(part).__module__.startswith("transformers."):
+            return str(getattr(part, "__name__", type(part).__name__))
+    # With no end token, `generate` lets a stopped sequence run on until all have stopped.
+    if config._eos_token_tensor is None and not all(_is_known(each, config) for each in criteria):
+        return "stopping criteria but no end token"
+    return None
+
+
+def check(config: Any, input_ids: Tensor, inputs: Mapping[str, Any]) -> None:
+    mask = _mask(input_ids, inputs)
+    refused = [
+        name for name, off in _REFUSED.items() if getattr(config, name, None) not in (None, off)
+    ]
+    refused += [name for name in _CACHES if getattr(inputs.get(name), "_is_user_defined", False)]
+    given = {name for name, value in inputs.items() if value is not None and value is not False}
+    positions = inputs.get("position_ids")
+    if positions is not None and ((positions == mask.cumsum(1) - 1) | ~mask).all():
+        given.remove("position_ids")
+    refused += sorted(given - set(_HARMLESS))
+    if refused:
+        beams = " (beam search)" if refused[0] == "num_beams" else ""
+        raise HVDError(f"HVD cannot honour {refused[0]}{beams}; leave it or custom_generate out.")
+    if (mask[:, :-1] > mask[:, 1:]).any():
+        raise HVDError("The attention_mask has padding after text; pad on the left.")

@@ -1,0 +1,188 @@
+"""Reads an exported bundle: its manifest and its arrays. Nothing in it is ever run."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+from pydantic import Field, ValidationError, model_validator
+
+from hvd.base.errors import HVDError, first_line
+from hvd.base.settings import (
+    CacheSettings,
+    CompanionSettings,
+    DraftSettings,
+    Settings,
+    first_problem,
+)
+from hvd.cache.automaton import Ints
+from hvd.cache.successors import Successors
+
+FORMAT_VERSION = 3
+MANIFEST = "manifest.json"
+TORCHSCRIPT = "predictor.pt"
+WEIGHTS = "predictor.safetensors"
+ACCEPTANCE_TORCHSCRIPT = "acceptance.pt"
+ACCEPTANCE_WEIGHTS = "acceptance.safetensors"
+WARM_CACHE = "warm_cache.safetensors"
+OWN_HEAD = "./drafter"  # as `drafter.model`: the head in the bundle's own folder
+_WARM_ARRAYS = {
+    "output_tokens": ("int32", 1),
+    "output_ends": ("int64", 1),
+    "recycling_tokens": ("int32", 1),
+    "recycling_ids": ("int32", 2),
+    "recycling_probabilities": ("float32", 2),
+}
+
+
+class TargetRecord(Settings):
+    model: str
+    revision: str | None
+    dtype: str
+    vocab_size: int
+
+
+class CompanionProfile(CompanionSettings):
+    """The chance that the target accepts a drafted token, by its bins of S and of A."""
+
+    s_edges: list[float]
+    a_edges: list[float]
+    table: list[list[Annotated[float, Field(ge=0, le=1)]]]
+    entropy_bits: float  # of acceptance, on validation
+    information_gain_bits: float
+
+    @model_validator(mode="after")
+    def _check_shape(self) -> Self:
+        if [len(row) - 1 for row in self.table] != [len(self.a_edges)] * (len(self.s_edges) + 1):
+            raise ValueError("the table does not fit its bins")
+        return self
+
+    def chances(self, s: np.ndarray, a: np.ndarray) -> np.ndarray:
+        bins = np.searchsorted(self.s_edges, s), np.searchsorted(self.a_edges, a)
+        chances: np.ndarray = np.array(self.table)[bins]
+        return chances
+
+
+class Manifest(Settings):
+    format_version: int
+    target: TargetRecord
+    tokenizer_fingerprint: str
+    template_options: dict[str, Any]
+    feature_names: list[str]
+    candidate_feature_names: list[str] | None = None  # format 1 has no acceptance predictor
+    method: Literal["hvd", "hvd_tree"]
+    threshold: float
+    frequency_threshold: float
+    cache: CacheSettings
+    drafter: DraftSettings
+    sv: CompanionProfile | None = None  # from format 3 on
+    contains_user_text: bool
+    training: dict[str, dict[str, Any]]  # the config keys that `hvd-train --evaluate` repeats
+    validation: dict[str, Any]  # how the thresholds were chosen; for people to read
+    sha256: dict[str, str]
+
+
+@dataclass(frozen=True)
+class WarmCache:
+    outputs: list[Ints]  # oldest first
+    successors: Successors
+
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        seen = np.flatnonzero(self.successors.probabilities[:, 0]).astype(np.int32)
+        return {
+            "output_tokens": np.concatenate([np.empty(0, np.int32), *self.outputs]),
+            "output_ends": np.cumsum([len(output) for output in self.outputs], dtype=np.int64),
+            "recycling_tokens": seen,
+            "recycling_ids": self.successors.ids[seen],
+            "recycling_probabilities": np.nan_to_num(self.successors.probabilities[seen]),
+        }
+
+    @classmethod
+    def from_arrays(cls, arrays: dict[str, NDArray[Any]], vocabulary: int) -> Self:
+        for name, (dtype, rank) in _WARM_ARRAYS.items():
+            array = arrays[name]
+            if (array.dtype.name, array.ndim) != (dtype, rank) or not np.isfinite(array).all():
+                raise ValueError(f"{name} is not a finite {dtype} array of rank {rank}")
+        for name in ("output_tokens", "recycling_tokens", "recycling_ids"):
+            if ((arrays[name] < 0) | (arrays[name] >= vocabulary)).any():
+                raise ValueError(f"{name} has ids outside the vocabulary")
+        successors = Successors.empty(vocabulary)
+        successors.record(
+            arrays["recycling_tokens"].tolist(),
+            arrays["recycling_ids"],
+            arrays["recycling_probabilities"],
+        )
+        return cls(np.split(arrays["output_tokens"], arrays["output_ends"])[:-1], successors)
+
+
+class Bundle:
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder)
+        self.manifest = self._read_manifest()
+
+    def _read_manifest(self) -> Manifest:
+        path = self.folder / MANIFEST
+        if not path.is_file():
+            inner = self.folder / "export"
+            cure = (
+                f"use {inner}" if inner.is_dir() else "give the export folder of an hvd-train run"
+            )
+            raise HVDError(f"{self.folder} is not a bundle: it has no {MANIFEST}; {cure}.")
+        try:
+            fields = json.loads(path.read_bytes())
+            newer = fields["format_version"] > FORMAT_VERSION
+        except (KeyError, TypeError, ValueError, RecursionError) as error:
+            raise self.damaged(f"{MANIFEST} cannot be read: {first_line(error)}") from error
+        if newer:
+            raise HVDError(
+                f"The bundle {self.folder} has the newer format {fields['format_version']}, "
+                f"and this HVD reads up to {FORMAT_VERSION}; upgrade hvd."
+            )
+        try:
+            return Manifest.model_validate(fields)
+        except ValidationError as error:
+            raise self.damaged(f"{MANIFEST}: {first_problem(error)}") from error
+
+    def check(self, name: str) -> Path:
+        """The path of one of its files, once its content is known to be the exported one."""
+        path = self.folder / name
+        if not path.is_file():
+            raise self.damaged(f"{name} is missing")
+        if file_digest(path) != self.manifest.sha256.get(name):
+            raise self.damaged(f"{name} does not match its checksum")
+        return path
+
+    def arrays(self, name: str) -> dict[str, NDArray[Any]]:
+        try:
+            return safetensors.numpy.load_file(self.check(name))
+        except safetensors.SafetensorError as error:
+            raise self.damaged(f"{name}: {first_line(error)}") from error
+
+    def warm_cache(self, vocabulary: int) -> WarmCache:
+        if WARM_CACHE not in self.manifest.sha256:
+            return WarmCache([], Successors.empty(vocabulary))
+        arrays = self.arrays(WARM_CACHE)
+        try:
+            return WarmCache.from_arrays(arrays, vocabulary)
+        except (IndexError, KeyError, TypeError, ValueError) as error:
+            raise self.damaged(f"{WARM_CACHE}: {first_line(error)}") from error
+
+    def drafter(self) -> DraftSettings:
+        settings = self.manifest.drafter
+        if settings.model != OWN_HEAD:
+            return settings
+        self.check("drafter/config.json")
+        folder = self.check("drafter/model.safetensors").parent
+        return settings.model_copy(update={"model": str(folder.absolute())})
+
+    def damaged(self, cause: str) -> HVDError:
+        return HVDError(f"The bundle {self.folder} is damaged ({cause}); copy or export it again.")
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

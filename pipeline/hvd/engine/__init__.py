@@ -1,0 +1,1 @@
+"""The one decode loop, its methods, and what a tenant remembers between requests."""

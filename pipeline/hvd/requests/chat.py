@@ -1,0 +1,151 @@
+"""Turns text and chat messages into token ids, losing nothing on the way."""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from jinja2 import TemplateError
+
+from hvd.base.errors import HVDError, first_line
+
+Message = Mapping[str, Any]
+Tools = Sequence[Mapping[str, Any]]
+
+_TOOLS_NOTE = (
+    "You can call these tools:\n{tools}\n"
+    'To call one, answer with <tool_call>{{"name": ..., "arguments": ...}}</tool_call>.'
+)
+_PROBE_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "probe_tool",
+        "description": "A probe.",
+        "parameters": {"type": "object", "properties": {}},
+    },
+}
+
+
+class Chat:
+    """Many templates drop tools and tool calls silently; for those, they are written as text."""
+
+    def __init__(self, tokenizer: Any, template_options: Mapping[str, Any] | None = None) -> None:
+        self.tokenizer = tokenizer
+        self._options = template_options or {}
+
+    def encode_text(self, text: str) -> list[int]:
+        start = self.tokenizer.bos_token
+        already_started = bool(start) and text.startswith(start)
+        return self.encode(text, add_special_tokens=not already_started)
+
+    def encode_messages(self, messages: Sequence[Message], tools: Tools | None = None) -> list[int]:
+        return self.encode(self.render(messages, tools))
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise HVDError("The prompt is not valid Unicode; save or pass it as UTF-8.") from error
+        encoded = self.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)
+        return list(encoded["input_ids"])
+
+    def render(
+        self, messages: Sequence[Message], tools: Tools | None = None, *, to_answer: bool = True
+    ) -> str:
+        """The template writes any start token, so the text is encoded without special tokens."""
+        if not self.tokenizer.chat_template:
+            raise HVDError("The tokenizer has no chat template; use an instruct model or raw text.")
+        try:
+            turns = [_normalised(message) for message in messages]
+            has_calls = any("tool_calls" in turn or turn["role"] == "tool" for turn in turns)
+            if has_calls and not self._writes_calls:
+                turns = _calls_as_text(turns)
+            if tools and not self._writes_tools:
+                turns, tools = _tools_as_text(turns, tools), None
+            return self._apply(turns, tools, to_answer)
+        except (TemplateError, KeyError, TypeError, ValueError) as error:
+            raise HVDError(
+                f"The chat template refuses these messages ({first_line(error)}); "
+                "give each a role and content that the model accepts."
+            ) from error
+
+    def _apply(self, turns: Sequence[Message], tools: Tools | None, to_answer: bool) -> str:
+        text: str = self.tokenizer.apply_chat_template(
+            turns,
+            tools=tools or None,
+            add_generation_prompt=to_answer,
+            tokenize=False,
+            **self._options,
+        )
+        return text
+
+    def _keeps(self, words: Sequence[str], turns: list[Message], tools: Tools | None) -> bool:
+        try:
+            text = self._apply([{"role": "user", "content": "Hi"}, *turns], tools, True)
+        except (TemplateError, TypeError):
+            return False
+        return all(word in text for word in words)
+
+    @cached_property
+    def _writes_tools(self) -> bool:
+        return self._keeps(["probe_tool"], [], [_PROBE_TOOL])
+
+    @cached_property
+    def _writes_calls(self) -> bool:
+        function = {"name": "probe_call", "arguments": {"key": "probe_argument"}}
+        call = {"id": "123456789", "type": "function", "function": function}
+        turns: list[Message] = [
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "content": "probe_result", "tool_call_id": "123456789"},
+        ]
+        return self._keeps(["probe_call", "probe_argument", "probe_result"], turns, None)
+
+
+def _normalised(message: Message) -> dict[str, Any]:
+    """Templates expect text content and decoded arguments, where OpenAI's format allows more."""
+    turn = {key: value for key, value in message.items() if value is not None}
+    content = turn.get("content", "")
+    if not isinstance(content, str):
+        content = "".join(part["text"] for part in content)
+    turn["content"] = content
+    if calls := turn.pop("tool_calls", None):
+        turn["tool_calls"] = [{**call, "function": _decoded(call["function"])} for call in calls]
+    return turn
+
+
+def _decoded(function: Mapping[str, Any]) -> dict[str, Any]:
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        with suppress(json.JSONDecodeError):  # a model's broken JSON stays the text that it was
+            arguments = json.loads(arguments)
+    return {"name": function["name"], "arguments": arguments}
+
+
+def _calls_as_text(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    written: list[dict[str, Any]] = []
+    previous_role = None
+    for turn in turns:
+        role, parts = turn["role"], [turn["content"]]
+        if role == "tool":
+            parts = [f"<tool_response>{turn['content']}</tool_response>"]
+            if previous_role == "tool":  # some templates insist that roles alternate
+                parts.insert(0, written.pop()["content"])
+        for call in turn.get("tool_calls", ()):
+            parts.append(f"<tool_call>{_json(call['function'])}</tool_call>")
+        content = "\n".join(part for part in parts if part)
+        written.append({"role": "user" if role == "tool" else role, "content": content})
+        previous_role = role
+    return written
+
+
+def _tools_as_text(turns: list[dict[str, Any]], tools: Tools) -> list[dict[str, Any]]:
+    """Into the first message, since not every template takes a system message."""
+    listed = "\n".join(_json(tool.get("function", tool)) for tool in tools)
+    note, first = _TOOLS_NOTE.format(tools=listed), turns[0]
+    parts = (first["content"], note) if first["role"] == "system" else (note, first["content"])
+    return [{**first, "content": "\n\n".join(parts)}, *turns[1:]]
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

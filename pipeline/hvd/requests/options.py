@@ -1,0 +1,47 @@
+"""What a caller may ask of one request."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Self, TypedDict
+
+from pydantic import Field, ValidationError, field_validator
+
+from hvd.base.errors import HVDError
+from hvd.base.settings import Settings, first_problem
+
+
+class Keywords(TypedDict, total=False):
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    tools: str | Sequence[Mapping[str, Any]] | None
+
+
+class Options(Settings):
+    temperature: float | None = Field(None, ge=0)
+    top_p: float | None = Field(None, gt=0, le=1)
+    top_k: int | None = Field(None, ge=0)
+    seed: int | None = Field(None, ge=0, lt=2**63)
+    stop: list[Annotated[str, Field(min_length=1)]] | None = None
+    tools: list[dict[str, Any]] | None = None
+
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any]) -> Self:
+        if unknown := keywords.keys() - cls.model_fields.keys():
+            raise HVDError(f"Unknown option {min(unknown)}; use {', '.join(cls.model_fields)}.")
+        try:
+            return cls.model_validate(keywords)
+        except ValidationError as error:
+            raise HVDError(f"Bad option {first_problem(error)}.") from None
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _as_list(cls, stop: object) -> object:
+        return [stop] if isinstance(stop, str) else stop
+
+    @field_validator("tools", mode="before")
+    @classmethod
+    def _from_json(cls, tools: object) -> object:
+        return json.loads(tools) if isinstance(tools, str) else tools

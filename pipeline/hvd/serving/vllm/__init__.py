@@ -1,0 +1,1 @@
+"""All contact with vLLM: its command line, and its worker's internals."""

@@ -1,0 +1,188 @@
+"""All contact with vLLM's internals: a worker whose model runner asks the proposer for drafts."""
+
+from hvd.serving.vllm.launch import WORKER
+
+# ruff: noqa: E402
+from hvd.serving.vllm.settings import check_vllm, read_settings
+
+check_vllm()
+
+from copy import copy
+from functools import partial
+from typing import Any
+
+import torch
+from vllm.platforms import current_platform
+from vllm.v1.sample import rejection_sampler
+
+from hvd.base.errors import HVDError
+from hvd.bundle.predictor import Predictor
+from hvd.native.logits import top_tokens
+from hvd.serving.head_schedule import FIRST_DEPTH, Head
+from hvd.serving.proposer import Proposer
+from hvd.serving.step import Row, Step
+from hvd.serving.warm_up import compile_kernels
+from hvd.targets.loading import load_tokenizer
+
+if current_platform.is_cpu():
+    from vllm.v1.worker.cpu_worker import CPUWorker as PlatformWorker
+else:
+    from vllm.v1.worker.gpu_worker import Worker as PlatformWorker
+
+
+class NoHead:
+    """Stands where vLLM expects a drafter. Its own hook for one is not told whose rows it sees."""
+
+    def __init__(self, config: Any) -> None:
+        check_config(config)
+
+    def load_model(self, target: Any) -> None:
+        pass
+
+    def propose(self, sampled: list[list[int]], *others: Any, **options: Any) -> list[list[int]]:
+        return [[] for _ in sampled]
+
+
+class Worker(PlatformWorker):  # type: ignore[misc]
+    hooks: "Hooks | None" = None
+
+    def load_model(self, *arguments: Any, **options: Any) -> None:
+        check_config(self.vllm_config)
+        mend_sampling()
+        super().load_model(*arguments, **options)
+        if hasattr(self.model_runner, "drafter"):  # only a pipeline's last stage has one
+            self.hooks = Hooks(self.model_runner)
+            if self.is_driver_worker:  # vLLM takes no other worker's drafts
+                self.hooks.proposer = make_proposer(self.vllm_config)
+
+    def execute_model(self, schedule: Any) -> Any:
+        if self.hooks and self.hooks.proposer:
+            # A request that comes as new under a known name has another prompt.
+            renewed = (request.req_id for request in schedule.scheduled_new_reqs)
+            self.hooks.proposer.finish([*schedule.finished_req_ids, *renewed])
+        return super().execute_model(schedule)
+
+
+def check_config(config: Any) -> None:
+    drafts, parallel = config.speculative_config, config.parallel_config
+    method = drafts.method if drafts else None
+    needs = {
+        "its own --worker-cls": parallel.worker_cls == WORKER,
+        "one scheduler": parallel.distributed_executor_backend != "external_launcher",
+        "VLLM_USE_V2_MODEL_RUNNER=0": not config.use_v2_model_runner,
+        "--no-async-scheduling": not config.scheduler_config.async_scheduling,
+        "the speculative method eagle3 or custom_class": method in ("eagle3", "custom_class"),
+    }
+    if method == "eagle3":
+        needs |= {
+            "disable_padded_drafter_batch": drafts.disable_padded_drafter_batch,
+            "a head that drafts greedily": drafts.draft_sample_method == "greedy",
+            "--no-head with data parallelism": parallel.data_parallel_size == 1,
+        }
+    if unmet := [need for need, is_met in needs.items() if not is_met]:
+        raise HVDError(f"HVD needs {unmet[0]}; `hvd serve --print` shows a whole command.")
+    predictor = Predictor.load(read_settings(config.additional_config).bundle)
+    vocabulary = config.model_config.get_vocab_size()
+    if vocabulary != predictor.bundle.manifest.target.vocab_size:  # it may only be padded
+        predictor.check_tokens(vocabulary, load_tokenizer(config.model_config.tokenizer))
+
+
+def make_proposer(config: Any) -> Proposer:
+    settings, drafts = read_settings(config.additional_config), config.speculative_config
+    vocabulary = config.model_config.get_vocab_size()
+    compile_kernels(settings, vocabulary)
+    in_lockstep = config.parallel_config.world_size > config.parallel_config.pipeline_parallel_size
+    head = Head(in_lockstep) if drafts.method == "eagle3" else None
+    return Proposer(settings, vocabulary, drafts.num_speculative_tokens, head)
+
+
+def mend_sampling() -> None:
+    """Two faults that vLLM has on a CPU, with any drafter."""
+    constrain = rejection_sampler.apply_sampling_constraints
+
+    def constrain_if_any(logits: torch.Tensor, *others: Any) -> Any:
+        """Top-k ends the server in a step without drafts."""
+        return constrain(logits, *others) if len(logits) else logits
+
+    def for_each_token(
+        values: Any, ends: Any, tokens: int, replace_from: int = 0, replace_to: int = 0
+    ) -> Any:
+        """Drafts are verified with a temperature, top-k and top-p that were never set."""
+        counts = ends.diff(prepend=ends.new_zeros(1))
+        return values.masked_fill(values == replace_from, replace_to).repeat_interleave(counts)
+
+    rejection_sampler.apply_sampling_constraints = constrain_if_any
+    if current_platform.is_cpu():
+        rejection_sampler.expand_batch_to_tokens = for_each_token
+
+
+class Hooks:
+    def __init__(self, runner: Any) -> None:
+        self.proposer: Proposer | None = None
+        self._runner = runner
+        self._has_head = runner.speculative_config.method == "eagle3"
+        self._logits: Any = None
+        self._head_probabilities: list[torch.Tensor] = []
+
+        self._vllm_sample, runner._sample = runner._sample, self._sample
+        self._vllm_propose = runner.propose_draft_token_ids
+        runner.propose_draft_token_ids = self._propose
+        # Where one request nears the length limit, vLLM would give every request a draft of zeros.
+        runner._input_fits_in_drafter = lambda attention: attention is not None
+        if self._has_head:
+            runner.drafter._greedy_sample = self._head_sample
+
+    def _sample(self, logits: torch.Tensor, drafts: Any) -> Any:
+        self._logits = logits  # the sampler for drafts changes only copies
+        return self._vllm_sample(logits, drafts)
+
+    def _propose(self, schedule: Any, sampled: list[list[int]], *others: Any) -> list[list[int]]:
+        run_head = partial(self._run_head, schedule, sampled, others) if self._has_head else None
+        drafts = {}
+        if self.proposer:
+            drafts = self.proposer.propose(partial(self._read_step, schedule, sampled), run_head)
+        elif run_head:
+            run_head(FIRST_DEPTH)
+        self._logits = None
+        return [drafts.get(name, []) for name in self._runner.input_batch.req_ids]
+
+    def _read_step(self, schedule: Any, sampled: list[list[int]]) -> Step:
+        runner, batch = self._runner, self._runner.input_batch
+        rows = []
+        for index, name in enumerate(batch.req_ids):
+            request = runner.requests[name]
+            most = request.sampling_params.max_tokens or runner.max_model_len
+            rows.append(
+                Row(
+                    name,
+                    batch.token_ids_cpu[index, : batch.num_tokens_no_spec[index]],
+                    len(sampled[index]),
+                    schedule.scheduled_spec_decode_tokens.get(name, ()),
+                    schedule.num_scheduled_tokens[name],
+                    min(request.num_prompt_tokens + most, runner.max_model_len),
+                    name not in batch.greedy_reqs,
+                )
+            )
+        return Step(rows, partial(top_tokens, self._logits))
+
+    def _run_head(
+        self, schedule: Any, sampled: list[list[int]], others: tuple[Any, ...], depth: int
+    ) -> tuple[list[list[int]], list[list[float]]]:
+        *_sampling_and_hidden_states, attention, _slots = others
+        room = self._runner.effective_drafter_max_model_len - attention.max_seq_len
+        if room < 0:
+            return [], []
+        schedule = copy(schedule)
+        # vLLM reserves slots for no more than its number of speculative tokens.
+        schedule.num_spec_tokens_to_schedule = min(depth, room, self._runner.num_spec_tokens)
+        self._head_probabilities = []
+        tokens = self._vllm_propose(schedule, sampled, *others)
+        if not self._head_probabilities:
+            return [], []
+        return tokens.tolist(), torch.stack(self._head_probabilities, 1).tolist()
+
+    def _head_sample(self, hidden: torch.Tensor) -> torch.Tensor:
+        logits = self._runner.drafter.model.compute_logits(hidden)
+        probabilities, tokens = logits.softmax(-1, torch.float32).max(-1)
+        self._head_probabilities.append(probabilities)
+        return torch.as_tensor(tokens)

@@ -1,0 +1,55 @@
+"""Verification on the lean model, in torch."""
+
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor
+
+from hvd.targets.interface import Block, Drafts, Scores, Session, to_device
+from hvd.targets.lean.model import LeanModel
+from hvd.targets.slots import SlotSession, by_row, pad_blocks, tree_rows
+
+
+class LeanTarget:
+    drafts = Drafts.TREES
+    batches = True
+
+    def __init__(self, model: LeanModel) -> None:
+        self.model = model
+        self.device = model.device
+
+    def open(self, rows: int, tokens: int, taps: Sequence[int] = ()) -> Session:
+        return LeanSession(self.model, self.model.new_memory(rows, tokens), taps)
+
+
+class LeanSession(SlotSession):
+    def __init__(self, model: LeanModel, memory: Tensor, taps: Sequence[int]) -> None:
+        super().__init__(memory.shape[1])
+        self.memory = memory
+        self._model = model
+        self._taps = taps
+
+    def _memory_of(self, row: int) -> Sequence[Tensor]:
+        return [self.memory[:, row]]
+
+    def _score(self, blocks: Mapping[int, Block]) -> dict[int, Scores]:
+        """Rows between the blocks' take part as padding, which costs attention only."""
+        blocks, device = dict(sorted(blocks.items())), self._model.device
+        first, stop = min(blocks), max(blocks) + 1
+        width, starts = max(map(len, blocks.values())), self.lengths[first:stop]
+        span = max(starts) + width
+        self._make_room(span)
+        inputs = pad_blocks([blocks.get(row) for row in range(first, stop)], starts, width)
+        real = [(row - first) * width + at for row in blocks for at in range(len(blocks[row]))]
+        hidden, tapped = self._model.run(
+            inputs.to(device),
+            self.memory[:, first:stop, :, :span],
+            self._taps,
+            to_device(real, device) if len(real) < inputs.tokens.numel() else None,
+        )
+        return by_row(self._model.logits(tree_rows(hidden, blocks)), tapped, blocks)
+
+    def _make_room(self, tokens: int) -> None:
+        old = self.memory
+        if tokens > old.shape[3]:
+            self.memory = self._model.new_memory(old.shape[1], max(tokens, old.shape[3] * 3 // 2))
+            self.memory[:, :, :, : old.shape[3]] = old

@@ -1,0 +1,79 @@
+"""Loads models and tokenizers from a folder or the hub. No code of theirs is run."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from hvd.base.errors import HVDError, first_line
+
+DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+
+
+def pick_device(name: str = "auto") -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        device = torch.device(name)
+        torch.empty(0, device=device)
+    except (AssertionError, ImportError, RuntimeError) as error:
+        raise HVDError(
+            f"The device {name!r} is not available ({first_line(error)}); use cpu or auto."
+        ) from error
+    return device
+
+
+def load_model(
+    name: str, dtype: str | torch.dtype, device: str = "auto", revision: str | None = None
+) -> Any:
+    if isinstance(dtype, str) and dtype not in DTYPES:
+        raise HVDError(f"Unknown dtype {dtype!r}; use one of {', '.join(DTYPES)}.")
+    place = pick_device(device)
+    with loading("model", name):
+        model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, revision=revision, trust_remote_code=False
+        )
+    return model.to(place)
+
+
+def load_config(name: str, revision: str | None = None) -> Any:
+    with loading("model", name):
+        return transformers.AutoConfig.from_pretrained(
+            name, revision=revision, trust_remote_code=False
+        )
+
+
+def load_tokenizer(name: str, revision: str | None = None) -> Any:
+    with loading("tokenizer of the model", name):
+        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
+            name, revision=revision, trust_remote_code=False
+        )
+        # For some families, transformers makes up an empty tokenizer when the files are missing.
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise FileNotFoundError("it has no tokenizer files")
+    return tokenizer
+
+
+def tokenizer_fingerprint(tokenizer: Any) -> str:
+    """Equal for tokenizers whose ids mean the same."""
+    return hashlib.sha256(json.dumps(sorted(tokenizer.get_vocab().items())).encode()).hexdigest()
+
+
+@contextmanager
+def loading(what: str, name: str) -> Iterator[None]:
+    if name.startswith((".", "/", "~")) and not Path(name).is_dir():
+        raise HVDError(f"Cannot load the {what} {name}: no such folder; check the path.")
+    try:
+        yield
+    except HVDError:
+        raise
+    except Exception as error:  # hub, file and format faults share no base class
+        raise HVDError(
+            f"Cannot load the {what} {name} ({first_line(error)}); "
+            "check the name or folder, the network, and `hf auth login` for a gated model."
+        ) from error

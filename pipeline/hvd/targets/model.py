@@ -1,0 +1,107 @@
+"""A transformers model, made ready for decoding."""
+
+import sys
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from hvd.base.errors import HVDError
+from hvd.requests.rules import Rules, configured_rules
+from hvd.targets.lean.model import is_supported
+from hvd.targets.masked import MaskedTarget
+from hvd.targets.select import make_target
+from hvd.targets.stock import StockTarget
+
+_SAMPLED = 64  # numbers of each weight, to tell models apart
+
+
+class Model:
+    """It keeps the stock model alive only where it runs through that model's own forward pass."""
+
+    def __init__(self, stock: Any) -> None:
+        if not isinstance(stock, torch.nn.Module) or not hasattr(stock, "generation_config"):
+            raise HVDError(
+                f"Expected a transformers causal language model, not {type(stock).__name__}; "
+                "load one with AutoModelForCausalLM, or use Decoder.from_pretrained."
+            )
+        loaded: Any = stock
+        self.config = loaded.config.get_text_config()
+        self._stock, self._generation_config = weakref.ref(loaded), loaded.generation_config
+        self.dtype: torch.dtype = loaded.dtype
+        self.embedding: torch.Tensor = loaded.get_input_embeddings().weight.detach()
+        self.vocabulary = len(self.embedding)
+        self.logit_count: int = max(self.vocabulary, getattr(self.config, "vocab_size", 0))
+        self.target = make_target(loaded)
+        # Whether it can forget committed tokens, which a recurrent state cannot.
+        self.rewinds = not isinstance(self.target, StockTarget) or self.target.own_pass.only_attends
+        is_lean = not isinstance(self.target, MaskedTarget | StockTarget)
+        self._sample = _weight_sample(loaded) if is_lean else None
+
+    @property
+    def generation_config(self) -> Any:
+        """The owner may replace it."""
+        if (stock := self._stock()) is not None:
+            self._generation_config = stock.generation_config
+        return self._generation_config
+
+    def stands_for(self, stock: Any) -> bool:
+        """The lean pass may hold a copy of the weights, which later changes do not reach."""
+        if self._sample is None:  # an adapter's wrapper generates through the model inside it
+            ours = self._stock()
+            return ours is not None and stock in ours.modules()
+        return is_supported(stock) and torch.equal(_weight_sample(stock), self._sample)
+
+    def room_after(self, length: int) -> int:
+        """How many tokens can follow. Like `generate`, only a table of positions sets an end."""
+        if getattr(self.config, "rope_parameters", None):
+            return sys.maxsize
+        return context_limit(self.config) + 1 - length
+
+    def rules_for(self, prompt: Sequence[int], max_new_tokens: int) -> Rules:
+        """Greedy, under the model's generation config."""
+        longest = self.longest(prompt, max_new_tokens)
+        return configured_rules(self.generation_config, len(prompt), longest, self.target.device)
+
+    def longest(self, prompt: Sequence[int], max_new_tokens: int) -> int:
+        """Checks the request, and returns the length at which it ends."""
+        if not isinstance(max_new_tokens, int) or max_new_tokens < 1:
+            raise HVDError(f"max_new_tokens is {max_new_tokens!r}; give a whole number from 1 up.")
+        if not prompt:
+            raise HVDError("The prompt is empty; give at least one token.")
+        if len(prompt) > (limit := context_limit(self.config)):
+            raise HVDError(
+                f"The prompt has {len(prompt)} tokens, but the model's context holds {limit}; "
+                "shorten it."
+            )
+        if min(prompt) < 0 or max(prompt) >= self.vocabulary:
+            raise HVDError(
+                f"The prompt has token ids outside 0 to {self.vocabulary - 1}; "
+                "encode it with this model's tokenizer."
+            )
+        most = min(max_new_tokens, self.room_after(len(prompt)))
+        switch = _rotation_switch(self.config)
+        if len(prompt) <= switch < len(prompt) + most - 1:
+            raise HVDError(
+                f"This model changes its position encoding after {switch} tokens, which HVD cannot "
+                f"follow within a request; lower max_new_tokens to {switch + 1 - len(prompt)}."
+            )
+        return len(prompt) + most
+
+
+def _weight_sample(stock: Any) -> torch.Tensor:
+    flat = (weight.detach().flatten() for weight in stock.parameters())
+    return torch.cat([row[:: len(row) // _SAMPLED | 1] for row in flat]).cpu().view(torch.uint8)
+
+
+def _rotation_switch(config: Any) -> int:
+    """Past it, a position's rotation depends on the length of the pass that it is in."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        return int(rope["original_max_position_embeddings"])
+    return context_limit(config) if rope.get("rope_type") == "dynamic" else sys.maxsize
+
+
+def context_limit(config: Any) -> int:
+    return getattr(config, "max_position_embeddings", None) or sys.maxsize

@@ -1,0 +1,190 @@
+"""One run's settings, a section per stage. docs/configuration.md describes every key."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AnyHttpUrl,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from hvd.base.settings import CacheSettings, CompanionSettings, DraftSettings, Settings
+from hvd.engine.methods import PAPER_THRESHOLD
+from hvd_train.common.workload import Workload
+
+Share = Annotated[float, Field(gt=0, lt=1)]
+Split = Literal["train", "validation", "test"]
+SPLITS: tuple[Split, ...] = ("train", "validation", "test")
+
+
+class TargetConfig(Settings):
+    model: str = Field(min_length=1)
+    revision: str | None = None
+    dtype: Literal["float32", "float16", "bfloat16"] = "float32"
+    device: str = "auto"
+
+
+class PromptsConfig(Settings):
+    workloads: dict[str, Workload] = Field(min_length=1)
+    root: Path = Path()
+    seed: int = 42
+    split_by: Literal["hash", "time"] = "hash"
+    validation_share: Share = 0.15
+    test_share: Share = 0.15
+    train_only: list[str] = []
+    per_workload: dict[Split, PositiveInt] = {}
+    max_tokens: PositiveInt | None = None
+    template_options: dict[str, bool | int | str] = {}
+    strict: bool = False
+
+    @model_validator(mode="after")
+    def _check_split(self) -> Self:
+        if self.split_by == "time" and (self.per_workload or self.train_only):
+            raise ValueError("per_workload and train_only need split_by=hash; remove them")
+        if self.validation_share + self.test_share >= 1:
+            raise ValueError("validation_share and test_share must add up to less than 1")
+        if unknown := set(self.train_only) - self.workloads.keys():
+            raise ValueError(f"train_only names {min(unknown)}, which is not a workload")
+        return self
+
+
+class ServerConfig(Settings):
+    url: str
+    model: str | None = None
+    api_key_env: str = "OPENAI_API_KEY"
+    concurrency: int = Field(16, ge=1, le=1024)
+    retries: int = Field(6, ge=0, le=20)
+    timeout_s: PositiveFloat = 600
+
+    @field_validator("url")
+    @classmethod
+    def _check_url(cls, url: str) -> str:
+        parsed = AnyHttpUrl(url)
+        if parsed.username or parsed.password or parsed.query or parsed.fragment:
+            raise ValueError("give a plain address, and any key in the variable api_key_env names")
+        return url
+
+
+class TracesConfig(Settings):
+    source: Literal["model", "logged", "server"] = "model"
+    server: ServerConfig | None = None
+    max_new_tokens: PositiveInt = 256
+    batch_tokens: PositiveInt = 16_384
+
+    @model_validator(mode="after")
+    def _check_server(self) -> Self:
+        if self.source == "server" and self.server is None:
+            raise ValueError("source=server needs traces.server.url")
+        if self.source == "model" and self.server is not None:
+            raise ValueError("server is set but unused; set traces.source=server")
+        return self
+
+
+class HeadTrainingConfig(Settings):
+    epochs: PositiveInt = 6
+    learning_rate: PositiveFloat = 2e-3
+    batch_tokens: PositiveInt = 1024
+    steps_ahead: PositiveInt = 3
+    vocabulary: PositiveInt = 32_000
+    max_tokens: int = Field(2048, ge=16)
+    feature_cache_gb: NonNegativeFloat = 4
+    seed: int = Field(42, ge=0, lt=2**32)
+
+
+class DrafterConfig(DraftSettings):
+    train: HeadTrainingConfig | None = None
+
+    @model_validator(mode="after")
+    def _check_one_source(self) -> Self:
+        if self.model and self.train:
+            raise ValueError("model and train are both set; set one of them to null")
+        return self
+
+    def for_model(self, model: str | None) -> DraftSettings:
+        return DraftSettings(**self.model_dump(exclude={"model", "train"}), model=model)
+
+
+class ReplayConfig(Settings):
+    folds: int = Field(4, ge=2, le=64)
+    candidate_tokens: PositiveInt = 120_000
+
+
+class AcceptanceConfig(Settings):
+    hidden_size: PositiveInt = 64
+    learning_rate: PositiveFloat = 5e-3
+    epochs: PositiveInt = 6
+
+
+class TrainConfig(Settings):
+    hidden_layers: PositiveInt = 2
+    hidden_size: PositiveInt = 256
+    learning_rate: PositiveFloat = 1e-3
+    batch_size: PositiveInt | None = None
+    epochs: PositiveInt = 20
+    seed: int = Field(42, ge=0, lt=2**32)
+    threshold: PositiveFloat = PAPER_THRESHOLD
+    wandb: Literal["offline", "online", "disabled"] | None = None
+    trainer: dict[str, Any] = {}
+    acceptance: AcceptanceConfig = AcceptanceConfig()
+
+
+class Costs(Settings):
+    """In passes of the target over one token."""
+
+    token: NonNegativeFloat
+    drafter: NonNegativeFloat = 0.0
+
+
+class ExportConfig(Settings):
+    warm_cache: bool = True
+    tuning_tokens: PositiveInt = 4096
+    costs: Costs | None = None
+    sv: CompanionSettings | None = None
+
+
+class EvaluateConfig(Settings):
+    prompts_per_workload: PositiveInt = 20
+    logit_margin: NonNegativeFloat | None = None
+    without_template: bool = False
+
+
+class ReportConfig(Settings):
+    samples_per_workload: NonNegativeInt = 2
+    compare: list[Path] = []
+
+
+class RayConfig(Settings):
+    workers: PositiveInt | None = None
+    address: str | None = None
+
+
+class Config(Settings):
+    target: TargetConfig
+    prompts: PromptsConfig
+    traces: TracesConfig = TracesConfig()
+    cache: CacheSettings = CacheSettings()
+    drafter: DrafterConfig = DrafterConfig()
+    replay: ReplayConfig = ReplayConfig()
+    train: TrainConfig = TrainConfig()
+    export: ExportConfig = ExportConfig()
+    evaluate: EvaluateConfig = EvaluateConfig()
+    report: ReportConfig = ReportConfig()
+    ray: RayConfig | None = None
+
+    @model_validator(mode="after")
+    def _check_model_runs(self) -> Self:
+        if self.drafter.train and self.traces.source != "model":
+            raise ValueError("drafter.train needs the target's own traces; set traces.source=model")
+        if self.evaluate.without_template and self.traces.source != "model":
+            raise ValueError("evaluate.without_template runs the target; set traces.source=model")
+        return self
+
+    @property
+    def is_logged(self) -> bool:
+        return self.traces.source == "logged"

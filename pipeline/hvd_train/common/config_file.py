@@ -1,0 +1,93 @@
+"""Reads a config from YAML, with overrides from the command line."""
+
+import difflib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from hvd.base.errors import HVDError, first_line
+from hvd.base.settings import first_problem
+from hvd_train.common.config import Config
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        """PyYAML would let a repeated key replace the first one silently."""
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(
+                        problem=f"the key {key.value} is repeated", problem_mark=key.start_mark
+                    )
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def read_sections(path: Path) -> dict[str, Any]:
+    fields = _parse(path.read_bytes(), str(path))
+    if not isinstance(fields, dict):
+        raise HVDError(f"{path} holds no sections; start from demo.yaml.")
+    return fields
+
+
+def build_config(
+    sections: dict[str, Any], overrides: Sequence[str] = (), prompts: Path | None = None
+) -> Config:
+    """`prompts` replaces the workloads with one called `prompts`."""
+    fields = dict(sections)
+    if prompts is not None:
+        _assign(fields, ["prompts", "workloads"], {"prompts": {"path": str(prompts.absolute())}})
+        _assign(fields, ["prompts", "per_workload"], {})
+        _assign(fields, ["prompts", "train_only"], [])
+    for override in overrides:
+        key, equals, value = override.partition("=")
+        if not equals or not key:
+            raise HVDError(f"Cannot read the override {override!r}; write section.key=value.")
+        is_text = key.endswith(".format") and not value.startswith(("'", '"'))
+        _assign(fields, key.split("."), value if is_text else _parse(value, f"The value of {key}"))
+    try:
+        return Config.model_validate(fields)
+    except ValidationError as error:
+        raise HVDError(_explain(error)) from error
+
+
+def _parse(text: str | bytes, source: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise HVDError(f"{source} is not valid YAML ({error.problem}{line}); fix it.") from error
+    except (yaml.YAMLError, ValueError) as error:
+        raise HVDError(f"{source} is not YAML ({first_line(error)}); save it as UTF-8.") from error
+
+
+def _assign(fields: dict[str, Any], keys: Sequence[str], value: object) -> None:
+    for key in keys[:-1]:
+        # A copy, since YAML anchors let sections share a mapping.
+        fields[key] = dict(fields[key]) if isinstance(fields.get(key), dict) else {}
+        fields = fields[key]
+    fields[keys[-1]] = value
+
+
+def _explain(error: ValidationError) -> str:
+    for problem in error.errors():
+        if problem["type"] == "extra_forbidden":
+            *section, key = (str(part) for part in problem["loc"])
+            known = _known_keys(section)
+            close = difflib.get_close_matches(key, known, 1)
+            cure = f"did you mean {close[0]}?" if close else f"use one of {', '.join(known)}."
+            return f"Unknown config key {'.'.join([*section, key])}; {cure}"
+    return f"Bad config value for {first_problem(error)}."
+
+
+def _known_keys(section: Sequence[str]) -> list[str]:
+    model: type[BaseModel] = Config
+    for key in section[:2]:  # a third part is a workload's name
+        annotation: Any = model.model_fields[key].annotation
+        kinds = (annotation, *get_args(annotation))
+        model = next(kind for kind in kinds if hasattr(kind, "model_fields"))
+    return list(model.model_fields)

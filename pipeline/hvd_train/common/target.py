@@ -1,0 +1,66 @@
+"""The configured target model: its identity, and its parts."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from hvd.bundle.manifest import file_digest
+from hvd.targets.loading import (
+    load_config,
+    load_model,
+    load_tokenizer,
+    loading,
+    tokenizer_fingerprint,
+)
+from hvd_train.common.config import TargetConfig
+from hvd_train.common.files import digest
+
+_MODEL_FILES = ("config.json", "generation_config.json", "*.safetensors", "*.bin")
+
+
+def stock_model(target: TargetConfig) -> Any:
+    return load_model(target.model, target.dtype, target.device, target.revision)
+
+
+def target_tokenizer(target: TargetConfig) -> Any:
+    return load_tokenizer(target.model, target.revision)
+
+
+def target_config(target: TargetConfig) -> Any:
+    return load_config(target.model, target.revision).get_text_config()
+
+
+def portable_name(name: str) -> str:
+    """A name that finds the model from any working folder."""
+    return str(Path(name).resolve()) if Path(name).is_dir() else name
+
+
+def hub_commit(name: str, revision: str | None) -> str | None:
+    if Path(name).is_dir():
+        return None
+    with loading("model", name):
+        config = transformers.utils.hub.cached_file(name, "config.json", revision=revision)
+    return Path(str(config)).parent.name
+
+
+def model_identity(name: str, revision: str | None = None) -> str:
+    """Changes with the weights: a hub commit, or a digest of a folder's files."""
+    if commit := hub_commit(name, revision):
+        return commit
+    files = sorted(file for pattern in _MODEL_FILES for file in Path(name).glob(pattern))
+    return digest([_digest_once(file.resolve(), file.stat().st_mtime_ns) for file in files])
+
+
+@cache
+def _digest_once(path: Path, modified: int) -> str:
+    return file_digest(path)
+
+
+def tokenizer_identity(target: TargetConfig) -> str:
+    """Changes with anything that changes a prompt's ids, the chat template included."""
+    tokenizer = target_tokenizer(target)
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    rules = backend.to_str() if backend else tokenizer_fingerprint(tokenizer)
+    return digest([rules, tokenizer.chat_template, tokenizer.special_tokens_map])

@@ -1,0 +1,1 @@
+"""The evaluate stage: scores a bundle on the test split."""

@@ -1,0 +1,1 @@
+"""The export stage: tunes thresholds and writes the bundle."""

@@ -1,0 +1,1 @@
+"""The prompts stage: conversations as token ids, split three ways."""

@@ -1,0 +1,1 @@
+"""The replay stage: features and labels at every position of the traces."""

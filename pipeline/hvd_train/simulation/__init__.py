@@ -1,0 +1,1 @@
+"""Walks a policy along known traces, without running the target."""

@@ -1,0 +1,1 @@
+"""The traces stage: an output for every prompt."""

@@ -1,0 +1,118 @@
+"""Gets an output for every prompt: from the target, a server, or the logs."""
+
+import hashlib
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+from hvd.cache.automaton import Ints
+from hvd.targets.model import Model
+from hvd_train.common.config import Config
+from hvd_train.common.corpus import read_requests, whole_prompts
+from hvd_train.common.files import digest
+from hvd_train.common.progress import Advance, note, progress
+from hvd_train.common.target import model_identity, stock_model, target_tokenizer
+from hvd_train.common.workers import run_tasks
+from hvd_train.traces.generation import BatchGenerator, Generated, batches
+from hvd_train.traces.server import Server
+from hvd_train.traces.store import TraceStore
+
+LOGS_WARNING = (
+    "Logged responses stand in for the target's greedy output. Sampled responses, stripped "
+    "reasoning or another model's answers shift every figure."
+)
+
+_BATCHES_PER_SHARD = 2  # so that a finished request has another waiting for its row
+_LOGGED_PER_SHARD = 4096
+_SERVED_PER_SHARD = 256
+_SERVED_SHARD_SECONDS = 5  # the most work that a killed run can lose
+
+Prompts = Mapping[str, Ints]  # by key
+
+
+def trace_settings(config: Config) -> object:
+    """Besides the prompt, all that decides a trace."""
+    target, traces = config.target, config.traces
+    if config.is_logged:
+        return "logged"
+    if traces.source == "server":
+        return ["server", _served_model(config), target.revision, traces.max_new_tokens]
+    return [model_identity(target.model, target.revision), target.dtype, traces.max_new_tokens]
+
+
+def write_traces(config: Config, output: Path) -> None:
+    requests = read_requests(output)
+    settings = digest(trace_settings(config)).encode()
+    keys = {
+        request.id: hashlib.sha256(
+            b"|".join([settings, prompt.tobytes(), request.logged_ids.tobytes()])
+        ).hexdigest()[:32]
+        for request, prompt in zip(requests, whole_prompts(requests), strict=True)
+    }
+    store = TraceStore(output, keys)
+    new = sum(map(len, store.missing.values()))
+    if config.is_logged:
+        note(f"Warning: {LOGS_WARNING}")
+        _copy_logged({keys[request.id]: request.logged_ids for request in requests}, store)
+    elif new:
+        prompts = {
+            keys[request.id]: prompt
+            for request, prompt in zip(requests, whole_prompts(requests), strict=True)
+            if keys[request.id] in store.missing
+        }
+        obtain = _ask_server if config.traces.source == "server" else _generate
+        with progress("traces", len(prompts)) as advance:
+            obtain(config, prompts, store, advance)
+    note(f"traces: {new} new, {len(keys) - new} reused")
+
+
+def _copy_logged(answers: Mapping[str, Ints], store: TraceStore) -> None:
+    while keys := list(islice(store.missing, _LOGGED_PER_SHARD)):
+        store.add({key: Generated(answers[key].tolist(), "stop") for key in keys})
+
+
+def _generate(config: Config, prompts: Prompts, store: TraceStore, advance: Advance) -> None:
+    # Like lengths waste least padding. A fixed order gives a resumed run the same batches.
+    order = sorted(prompts, key=lambda key: (len(prompts[key]), key))
+    lengths = [len(prompts[key]) + config.traces.max_new_tokens for key in order]
+    tasks = (
+        {key: prompts[key] for key in order[batch]}
+        for batch in batches(lengths, _BATCHES_PER_SHARD * config.traces.batch_tokens)
+    )
+    wants_gpu = config.target.device != "cpu"
+    for traces in run_tasks(partial(_make_generator, config), tasks, config.ray, wants_gpu):
+        store.add(traces)
+        advance(len(traces))
+
+
+def _make_generator(config: Config) -> Callable[[Prompts], dict[str, Generated]]:
+    model = Model(stock_model(config.target))
+    generate = BatchGenerator(model, config.traces.max_new_tokens, config.traces.batch_tokens)
+    return lambda prompts: dict(
+        zip(prompts, generate([prompt.tolist() for prompt in prompts.values()]), strict=True)
+    )
+
+
+def _served_model(config: Config) -> str:
+    return (config.traces.server and config.traces.server.model) or config.target.model
+
+
+def _ask_server(config: Config, prompts: Prompts, store: TraceStore, advance: Advance) -> None:
+    assert config.traces.server is not None
+    tokenizer, most = target_tokenizer(config.target), config.traces.max_new_tokens
+    server = Server(config.traces.server, _served_model(config), tokenizer, most)
+    unsaved: dict[str, Generated] = {}
+    saved_at = time.monotonic()
+    try:
+        for key, trace in server.complete_all((key, ids.tolist()) for key, ids in prompts.items()):
+            unsaved[key] = trace
+            advance(1)
+            is_due = time.monotonic() - saved_at >= _SERVED_SHARD_SECONDS
+            if is_due or len(unsaved) >= _SERVED_PER_SHARD:
+                shard, unsaved, saved_at = unsaved, {}, time.monotonic()
+                store.add(shard)
+    finally:
+        if unsaved:
+            store.add(unsaved)

@@ -1,0 +1,60 @@
+"""A Lightning trainer that logs to CSV and wandb, and never asks or phones anyone."""
+
+import logging
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import lightning
+import torch
+import wandb
+from lightning.fabric.utilities.warnings import PossibleUserWarning
+from lightning.pytorch.loggers import CSVLogger, Logger, WandbLogger
+
+from hvd.base.errors import HVDError, first_line
+from hvd_train.common.config import Config
+from hvd_train.common.tracking import start_wandb
+from hvd_train.common.workers import is_extra_process
+
+
+@contextmanager
+def make_trainer(
+    config: Config, folder: Path, job: str, options: Mapping[str, Any], logs: str = ""
+) -> Iterator[lightning.Trainer]:
+    """Logs go to `folder / logs`, and wandb's files to `wandb/` beside `folder`."""
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    loggers: list[Logger] = [CSVLogger(folder, name=logs, version="")]
+    if not is_extra_process() and (run := start_wandb(config, folder.parent, job)):
+        loggers.append(WandbLogger(experiment=run))
+    defaults = {
+        "logger": loggers,
+        "default_root_dir": folder,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+        "num_sanity_val_steps": 0,
+        "use_distributed_sampler": False,
+        **_placement(config.target.device),
+    }
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", PossibleUserWarning)
+        warnings.filterwarnings("ignore", module="lightning")
+        try:
+            trainer = lightning.Trainer(**{**defaults, **options})
+        except Exception as error:  # Lightning checks its arguments with several kinds
+            raise HVDError(
+                f"Lightning refuses the trainer's options ({first_line(error)}); correct them."
+            ) from error
+        try:
+            yield trainer
+        finally:
+            wandb.finish()
+
+
+def _placement(name: str) -> dict[str, Any]:
+    if name == "auto":
+        return {"accelerator": "cuda" if torch.cuda.is_available() else "cpu", "devices": 1}
+    device = torch.device(name)
+    return {"accelerator": device.type, "devices": [device.index] if device.index else 1}

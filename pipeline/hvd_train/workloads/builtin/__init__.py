@@ -1,0 +1,1 @@
+"""Synthetic workloads that need no download."""

@@ -1,0 +1,1 @@
+"""The paper's sixteen datasets, and any other on the hub."""

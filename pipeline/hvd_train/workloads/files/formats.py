@@ -1,0 +1,112 @@
+"""Finding prompt files, and reading the rows of one in any format."""
+
+import zlib
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from hvd.base.errors import HVDError, first_line
+from hvd_train.workloads.conversation import BadRow
+from hvd_train.workloads.files.csv_rows import csv_rows
+from hvd_train.workloads.files.json_rows import json_rows
+from hvd_train.workloads.files.text import numbered_lines, open_bytes
+from hvd_train.workloads.rows import Row, RowError, check_limits, decoded, without_nulls
+
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
+_NOT_DATA = {"readme", "license", "licence"}
+
+
+def find_files(path: Path) -> list[Path]:
+    """The file itself, or the data files anywhere under a folder."""
+    formats = ", ".join(SUFFIXES)
+    if path.is_dir():
+        files = sorted(file for file in path.rglob("*") if _is_data(file, path))
+        if not files:
+            raise HVDError(f"{path} holds no prompt files; add one ending in {formats}")
+        return files
+    if not path.is_file():
+        raise HVDError(f"{path} is not a file or a folder; correct the path")
+    if _suffix(path) not in SUFFIXES:
+        raise HVDError(f"{path} is of an unknown format; save it as one of {formats}")
+    return [path]
+
+
+def is_json_named(path: Path, stem: str) -> bool:
+    return path.name.lower().removesuffix(".gz") in (f"{stem}.json", f"{stem}.jsonl")
+
+
+def read_rows(path: Path, wanted: Collection[str] = ()) -> Iterator[Row | BadRow]:
+    """`wanted` are the column names by which to know a table's header, or a row."""
+    try:
+        match _suffix(path):
+            case ".parquet":
+                yield from _parquet_rows(path)
+            case ".csv" | ".tsv":
+                yield from csv_rows(path, wanted)
+            case ".txt":
+                yield from _text_rows(path, wanted)
+            case suffix:
+                yield from json_rows(path, wanted, named_lines=suffix != ".json")
+    except (OSError, EOFError, UnicodeError, zlib.error) as error:
+        raise unreadable(path, error) from None
+
+
+def unreadable(path: Path, error: Exception) -> HVDError:
+    return HVDError(
+        f"{path} cannot be read ({first_line(error)}); check its permissions, or save it again"
+    )
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _is_data(file: Path, folder: Path) -> bool:
+    hidden = any(part.startswith((".", "~$")) for part in file.relative_to(folder).parts)
+    notice = file.stem.lower() in _NOT_DATA
+    return _suffix(file) in SUFFIXES and not hidden and not notice and file.is_file()
+
+
+def _text_rows(path: Path, wanted: Collection[str]) -> Iterator[Row | BadRow]:
+    first = next((line for _, line in numbered_lines(path) if line.strip()), "")
+    # A spreadsheet's "Unicode text" and many a log are called .txt too.
+    if "\t" in first and any(cell.strip().lower() in wanted for cell in first.split("\t")):
+        yield from csv_rows(path, wanted)
+    elif first.startswith('{"') and first.rstrip().endswith("}"):
+        yield from json_rows(path, wanted, named_lines=True)
+    else:
+        for number, line in numbered_lines(path):
+            if line.strip():
+                yield Row(f"{path}:{number}", {"text": line.rstrip("\n")})
+
+
+def _parquet_rows(path: Path) -> Iterator[Row | BadRow]:
+    try:
+        with open_bytes(path) as file:
+            table = pq.ParquetFile(file)
+            row_type = pa.struct(table.schema_arrow)
+            batches = table.iter_batches(batch_size=64)
+            rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="lossy"))
+            for number, values in enumerate(rows, 1):
+                source = f"{path} row {number}"
+                check_limits(source, values)
+                try:
+                    yield Row(source, _open_json(without_nulls(values), row_type))
+                except RowError as error:
+                    yield BadRow(source, str(error))
+    except pa.ArrowException as error:
+        raise unreadable(path, error) from None
+
+
+def _open_json(value: Any, kind: pa.DataType) -> Any:
+    """`datasets` stores objects whose keys vary, such as messages, in Arrow's JSON type."""
+    if isinstance(kind, pa.JsonType):
+        return decoded(value, "a JSON cell")
+    if isinstance(value, dict) and pa.types.is_struct(kind):
+        return {key: _open_json(item, kind.field(key).type) for key, item in value.items()}
+    if isinstance(value, list) and isinstance(kind, pa.ListType | pa.LargeListType):
+        return [_open_json(item, kind.value_type) for item in value]
+    return value

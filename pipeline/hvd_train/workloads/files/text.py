@@ -1,0 +1,52 @@
+"""Opening a file as text, however it was compressed, encoded and line-ended."""
+
+import gzip
+import io
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, TextIO, cast
+
+import chardet
+
+from hvd.base.errors import HVDError
+from hvd_train.workloads.rows import MAX_ROW_CHARS, too_long
+
+_SAMPLE_BYTES = 2**20
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+# Up to the first line that is not ASCII, so that one damaged row does not change the others.
+_FIRST_LINES = re.compile(rb"[\0-\x7f]*[^\n]*\n?\0*")
+
+
+def open_bytes(path: Path) -> BinaryIO:
+    with path.open("rb") as file:
+        gzipped = file.read(2) == b"\x1f\x8b"
+    return cast(BinaryIO, gzip.open(path)) if gzipped else path.open("rb")
+
+
+def open_text(path: Path) -> TextIO:
+    """Undecodable bytes become lone surrogates, so that only their own row is lost."""
+    with open_bytes(path) as file:
+        sample = file.read(_SAMPLE_BYTES)
+    if sample.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise HVDError(f"{path} is a workbook or an archive, not text; save it as CSV (UTF-8)")
+    evidence = _FIRST_LINES.findall(sample)[0]
+    evidence += b" " * (-len(evidence) % 4)  # whole code units, in any of the encodings
+    found = chardet.detect(
+        evidence, max_bytes=_SAMPLE_BYTES, include_encodings=_ENCODINGS, compat_names=False
+    )
+    encoding = found["encoding"] or "utf-8"
+    # Western text has accents here and there; other scripts fill whole words with high bytes.
+    if encoding == "cp1252" and re.search(rb"[\x80-\xff]{4}", sample):
+        raise HVDError(f"{path} is not UTF-8, UTF-16 or Windows-1252 text; save it as UTF-8")
+    return io.TextIOWrapper(open_bytes(path), encoding, errors="surrogateescape")
+
+
+def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Lines with their ends, never holding more than the row limit."""
+    with open_text(path) as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARS + 1), ""), 1):
+            if len(line) > MAX_ROW_CHARS:
+                raise too_long(f"{path}:{number}")
+            # Files joined with `cat` keep a byte-order mark at each seam.
+            yield number, line.removeprefix("\ufeff")

@@ -1,0 +1,59 @@
+import pytest
+from tokenizers.processors import TemplateProcessing
+
+from hvd import HVDError
+from hvd.requests.chat import Chat
+from tiny import CHATML, tiny_tokenizer
+
+TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}]
+CALL = {"id": "1", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
+MESSAGES = [
+    {"role": "user", "content": [{"type": "text", "text": "Is it cold?"}]},
+    {"role": "assistant", "content": None, "tool_calls": [CALL]},
+    {"role": "tool", "tool_call_id": "1", "content": "3 degrees"},
+]
+
+
+def test_tools_and_calls_that_a_template_drops_are_written_as_text():
+    text = Chat(tiny_tokenizer()).render(MESSAGES, TOOLS)
+    assert '{"name": "weather", "parameters": {"type": "object"}}' in text
+    assert '<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call><end>' in text
+    assert "<tool_response>3 degrees</tool_response>" in text
+    assert "Is it cold?" in text
+
+
+def test_a_template_that_knows_tools_writes_them_itself():
+    template = (
+        "{% for tool in tools or [] %}TOOL {{ tool.function.name }};{% endfor %}"
+        "{% for message in messages %}{{ message.role }}:{{ message.content }}"
+        "{% for call in message.tool_calls or [] %}"
+        "CALL {{ call.function.name }} {{ call.function.arguments | tojson }}"
+        "{% endfor %};{% endfor %}"
+    )
+    assert Chat(tiny_tokenizer(template)).render(MESSAGES, TOOLS) == (
+        'TOOL weather;user:Is it cold?;assistant:CALL weather {"city": "Oslo"};tool:3 degrees;'
+    )
+
+
+def test_there_is_one_start_token():
+    tokenizer = tiny_tokenizer("{{ bos_token }}" + CHATML, extra=["<s>"])
+    tokenizer.bos_token = "<s>"
+    start = tokenizer.bos_token_id
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+        "<s> $A", None, [("<s>", start)]
+    )
+    chat, messages = Chat(tokenizer), [{"role": "user", "content": "Hi"}]
+    assert chat.encode_messages(messages).count(start) == 1
+    assert chat.encode_text(chat.render(messages)).count(start) == 1
+    assert chat.encode_text("Hi").count(start) == 1
+
+
+def test_template_options_reach_the_template():
+    chat = Chat(tiny_tokenizer("{{ enable_thinking }}"), {"enable_thinking": False})
+    assert chat.render([{"role": "user", "content": "Hi"}]) == "False"
+
+
+def test_a_refusal_names_the_templates_reason():
+    chat = Chat(tiny_tokenizer("{{ raise_exception('roles must alternate') }}"))
+    with pytest.raises(HVDError, match="roles must alternate"):
+        chat.render([{"role": "user", "content": "Hi"}])

@@ -1,0 +1,333 @@
+import json
+import random
+import shutil
+
+import numpy as np
+import pytest
+from prometheus_client import REGISTRY
+from safetensors.numpy import save_file
+
+from hvd.allocation.paper_rule import Planner
+from hvd.allocation.step_costs import StepCosts
+from hvd.bundle.manifest import file_digest
+from hvd.cache.candidates import CANDIDATE_FEATURES
+from hvd.cache.features import FEATURE_NAMES
+from hvd.serving.head_schedule import FIRST_DEPTH
+from hvd.serving.vllm.settings import ServingSettings
+from hvd.serving.warm_up import compile_kernels
+from mock_server import MockServer
+from tiny import VOCABULARY
+
+METHODS = ["hvd_tree", "hvd"]
+
+
+def noise(count, seed):
+    return random.Random(seed).choices(range(250), k=count)
+
+
+def copying(seed, length=120):
+    """A prompt, and an output that repeats it."""
+    text = noise(length, seed)
+    return text, text[3:]
+
+
+def editing(seed):
+    text = noise(1200, seed)
+    return text, [token + (place % 9 == 0) for place, token in enumerate(text)]
+
+
+def counted(name, **labels):
+    samples = (sample for metric in REGISTRY.collect() for sample in metric.samples)
+    return sum(
+        sample.value
+        for sample in samples
+        if sample.name == f"hvd_{name}" and labels.items() <= sample.labels.items()
+    )
+
+
+def mean_draft(server, last=60):
+    lengths = [len(draft) for drafts in server.drafts[-last:] for draft in drafts.values()]
+    return np.mean(lengths or [0])
+
+
+def linear(names, bias, **weights):
+    """Over log(1 + feature)."""
+    ones = np.ones(len(names), np.float32)
+    return {
+        "layers.0.weight": np.array([[weights.get(name, 0) for name in names]], np.float32),
+        "layers.0.bias": np.array([bias], np.float32),
+        **{"lowest": 0 * ones, "highest": 9 * ones, "mean": 0 * ones, "spread": ones},
+    }
+
+
+@pytest.fixture(scope="module")
+def bundle(finished, tmp_path_factory):
+    """Its predictors trust long matches. The tiny model's own have never seen a copy."""
+    folder = shutil.copytree(finished.bundle, tmp_path_factory.mktemp("serving") / "export")
+    manifest = json.loads((folder / "manifest.json").read_text())
+    networks = {
+        "predictor": linear(FEATURE_NAMES, -4, match_length=3),
+        "acceptance": linear(CANDIDATE_FEATURES, -5, request_match=2.2, global_match=0.8),
+    }
+    for name, arrays in networks.items():
+        path = folder / f"{name}.safetensors"
+        save_file({**arrays, "token_classes": np.zeros(VOCABULARY, np.uint8)}, path)
+        manifest["sha256"][path.name] = file_digest(path)
+    del manifest["sha256"]["warm_cache.safetensors"]
+    (folder / "manifest.json").write_text(json.dumps({**manifest, "threshold": 1}))
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def no_hidden_fault(request):
+    before = counted("faults_total")
+    yield
+    assert (counted("faults_total") > before) == ("fault" in request.node.originalname)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_copy_takes_few_steps_and_is_counted(bundle, method):
+    names = ("drafted_tokens_total", "predicted_tokens_total", "accepted_tokens_total")
+    before = [counted(name, decoding="greedy") for name in names]
+    server = MockServer(bundle, method=method)
+    prompt, output = copying(0)
+    server.add("a", prompt, output)
+    steps = server.drain()
+    assert steps < len(output) / 3
+    drafted, predicted, accepted = np.subtract(
+        [counted(name, decoding="greedy") for name in names], before
+    )
+    assert accepted == len(output) - steps
+    assert drafted == sum(len(drafts.get("a", ())) for drafts in server.drafts)
+    assert 0 < predicted < drafted
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("seed", range(3))
+def test_state_follows_requests_through_any_schedule(bundle, method, seed):
+    rng, server = random.Random(seed), MockServer(bundle, method=method)
+    proposer, ended = server.proposer, []
+    for number in range(300):
+        if len(server.running) < 6 and rng.random() < 0.4:
+            prompt, output = copying(number, rng.randint(5, 60))
+            server.add(str(number), prompt, output + noise(5, number), rng.randint(1, 3))
+        if not server.running:
+            continue
+        unlucky, event = rng.choice(server.running), rng.random()
+        if event < 0.05:  # aborted
+            server.remove(unlucky)
+        elif event < 0.15:  # preempted, so it is read again
+            unlucky.draft, unlucky.unread = [], rng.randint(0, 2)
+        elif event < 0.25:  # the step's budget, or a grammar, cuts the draft
+            unlucky.draft = unlucky.draft[:1]
+        elif event < 0.3 and not unlucky.unread and len(unlucky.rest) > 4:  # padded
+            unlucky.draft = [-1] * 3
+        batch = rng.sample(server.running, rng.randint(0, len(server.running)))
+        if batch:
+            server.step(batch)
+        ended += [request for request in batch if not request.rest]
+        assert proposer._open.keys() <= {request.name for request in server.running}
+        for request in server.running:
+            if state := proposer._open.get(request.name):
+                lookup = state.sources.lookup
+                assert lookup.length == request.length
+                assert lookup.output == request.script[: request.length][-len(lookup.output) :]
+    server.drain()
+    assert len(ended) > 20
+    assert not proposer._open
+    assert not proposer._unfinished
+    assert counted("open_requests") == 0
+
+
+def test_a_name_may_be_used_again(bundle):
+    server = MockServer(bundle)
+    first = server.add("a", *copying(1))
+    for _ in range(8):
+        server.step()
+    server.remove(first)
+    server.add("a", *copying(2, 60))
+    assert server.drain() < 25
+
+
+@pytest.mark.parametrize("remember", [True, False])
+def test_one_request_teaches_the_next_unless_told_not_to(bundle, remember):
+    server, output = MockServer(bundle, remember=remember), noise(90, 3)
+    steps = []
+    for name in "ab":
+        server.add(name, [1, 2, 3], output)
+        steps.append(server.drain())
+    assert (steps[1] < steps[0] / 2) == remember
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_head_drafts_where_the_cache_cannot(bundle, method):
+    before = {name: counted("accepted_tokens_total", source=name) for name in ("cache", "eagle3")}
+    server = MockServer(bundle, head=lambda request: request.rest[:2], method=method)
+    prompt, copy = copying(4, 300)
+    server.add("a", prompt, noise(90, 5) + copy, chunks=2)
+    steps = server.drain()
+    assert steps < 130
+    assert len(server.head_depths) == steps  # or its keys and values would have gaps
+    assert 0 in server.head_depths
+    for source, count in before.items():
+        assert counted("accepted_tokens_total", source=source) > count + 30
+
+
+def test_a_useless_head_is_seldom_asked(bundle):
+    server = MockServer(bundle, head=lambda request: [255] * 8)
+    server.add("a", [1], noise(1500, 6))
+    server.drain()
+    assert sum(server.head_depths[-200:]) < 220
+    assert max(server.head_depths[-200:]) <= 2
+
+
+def test_workers_in_lockstep_run_the_head_alike(bundle):
+    server = MockServer(bundle, head=lambda request: request.rest[:8], in_lockstep=True)
+    server.add("a", *copying(7), chunks=2)
+    server.drain()
+    assert set(server.head_depths) == {FIRST_DEPTH}  # the depth of the workers that draft nothing
+
+
+def test_drafts_shrink_as_load_grows(bundle):
+    lengths = []
+    for load in (1, 8, 48):
+        server = MockServer(bundle, lambda tokens: max(1, tokens / 24))
+        for number in range(load):
+            server.add(str(number), *editing(number))
+        for _ in range(90):
+            server.step()
+        lengths.append(mean_draft(server, 40))
+    assert lengths[0] > lengths[1] > lengths[2]
+    assert lengths[2] < 1
+
+
+@pytest.mark.parametrize("traffic", ["an arrival in every step", "halves take turns"])
+def test_drafts_shrink_on_a_server_that_is_never_steady(bundle, traffic):
+    server = MockServer(bundle, lambda tokens: max(1, tokens / 24))
+    for number in range(64):
+        server.add(str(number), *editing(number))
+    for step in range(60):
+        if traffic == "halves take turns":
+            server.step(server.running[step % 2 :: 2])
+        else:
+            server.add(f"new {step}", [1, 2], [3], chunks=2)
+            server.step()
+    assert mean_draft(server, 20) < 3
+
+
+@pytest.mark.parametrize("stalled", range(1, 12))
+def test_a_stalled_step_does_not_end_long_drafts(bundle, stalled):
+    def seconds(tokens):
+        return 1 + 0.01 * tokens + 60 * (len(server.drafts) == stalled)
+
+    server = MockServer(bundle, seconds)
+    server.add("a", *copying(17, 800))
+    assert server.drain() < 75
+
+
+def test_a_stall_does_not_silence_the_head_for_long(bundle):
+    server = MockServer(bundle, head=lambda request: request.rest[:8])
+    server.add("a", [1], noise(9000, 14))
+    for step in range(600):
+        server.head_seconds = 100 if step == 4 else 0.02
+        server.step()
+    assert min(server.head_depths[-20:]) > 2
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_head_that_gives_nan_spoils_nothing(bundle, method):
+    server = MockServer(bundle, head=lambda request: request.rest[:2], method=method)
+    server.head_probability = float("nan")
+    server.add("a", [1], noise(20, 15))
+    server.drain()
+    server.add("b", *copying(16))
+    assert server.drain() < 40
+    assert np.isfinite(counted("predicted_tokens_total"))
+
+
+def test_drafting_stops_while_it_costs_more_than_it_saves(bundle):
+    server = MockServer(bundle)
+    server.drafting_seconds, before = 20, counted("drafted_tokens_total")
+    server.add("a", *copying(8, 300))
+    server.drain()
+    lengths = [len(drafts["a"]) for drafts in server.drafts if drafts]
+    assert len(lengths) < len(server.drafts) / 8
+    assert 0 < sum(lengths) == counted("drafted_tokens_total") - before
+    server.drafting_seconds = 0
+    server.add("b", *copying(9, 600))
+    assert server.drain() < 200
+
+
+def test_chances_are_corrected_for_sampled_requests_alone(bundle):
+    server = MockServer(bundle, lambda tokens: 1 + 0.1 * tokens)
+    text = noise(40, 10)
+    unfaithful = [token for seed in range(150) for token in (*text[:5], *noise(1, seed))]
+    server.add("a", text, unfaithful, is_sampled=True)
+    server.drain()
+    greedy, sampled = (server.proposer._calibrations[kind] for kind in (False, True))
+    assert greedy.apply([0.7]) == [0.7]
+    assert abs(sampled.apply([0.7])[0] - 0.7) > 0.02
+    assert counted("drafted_tokens_total", decoding="sampled") > 0
+
+
+@pytest.mark.parametrize("where", ["planner", "head"])
+def test_a_fault_costs_one_empty_draft_and_a_log_line(bundle, monkeypatch, caplog, where):
+    def fail(*arguments):
+        raise RuntimeError("out of luck")
+
+    server = MockServer(bundle, head=lambda request: request.rest[:2])
+    request = server.add("a", *copying(11, 300))
+    for _ in range(5):
+        server.step()
+    with monkeypatch.context() as patch:
+        patch.setattr(*((Planner, "plan") if where == "planner" else (server, "_head")), fail)
+        assert server.step() == {}
+    assert len(server.head_depths) == 6
+    assert [record.getMessage() for record in caplog.records] == [
+        "HVD drafted nothing in this step: RuntimeError: out of luck."
+    ]
+    assert server.step()["a"][:2] == request.rest[:2]
+
+
+def test_a_lasting_fault_does_not_fill_the_log(bundle, monkeypatch, caplog):
+    monkeypatch.setattr(Planner, "plan", None)
+    server = MockServer(bundle)
+    server.add("a", [1], noise(500, 12))
+    assert server.drain() == 500
+    assert len(caplog.records) < 12
+
+
+def test_ids_outside_the_vocabulary_are_harmless(bundle):
+    server = MockServer(bundle)
+    server.add("a", [5, 6, 7, -7, 10**9] * 20, [5, 6, 7, *noise(20, 13)])
+    server.drain()
+    drafted = [token for drafts in server.drafts for token in drafts.get("a", ())]
+    assert 0 <= min(drafted) <= max(drafted) < VOCABULARY
+
+
+def test_warming_up_goes_through_planning_and_leaves_nothing(bundle, monkeypatch):
+    plans, plan = [], Planner.plan
+    monkeypatch.setattr(Planner, "plan", lambda *given: plans.append(plan(*given)) or plans[-1])
+    compile_kernels(ServingSettings(bundle=str(bundle)), VOCABULARY)
+    assert len(plans) == 1
+    assert counted("open_requests") == 0
+
+
+@pytest.mark.parametrize(
+    "seconds",
+    [
+        lambda tokens: 0.01 * max(1, tokens / 128),
+        lambda tokens: 0.06 + 0.04 * (tokens > 1) + tokens / 200,
+    ],
+    ids=["like a GPU", "like a CPU"],
+)
+def test_costs_are_learnt_despite_noise_and_stalls(seconds):
+    rng, costs = np.random.default_rng(0), StepCosts(32)
+    for step in range(1500):
+        rows = rng.choice([1, 1, 4, 32])
+        drafted = rng.integers(0, rng.choice([1, 4, 16]), rows)
+        stall = 30 if step % 50 == 0 else 1
+        took = seconds(rows + drafted.sum()) * rng.uniform(0.9, 1.1) * stall
+        costs.record(rng.integers(50, 500, rows), drafted + 1, 0, took)
+    for tokens in (1, 2, 8, 64, 256):
+        assert costs.curve.of_tokens(tokens) == pytest.approx(seconds(tokens), rel=0.2)

@@ -1,0 +1,202 @@
+import json
+
+import numpy as np
+import polars as pl
+import pytest
+
+from hvd import Decoder, Predictor
+from hvd.cache.features import FEATURE_NAMES
+from hvd.engine.methods import METHODS
+from hvd_train.common.corpus import read_traces, sample_traces
+from hvd_train.common.files import folder_digest
+from hvd_train.evaluate import timing
+from runs import error_of, fresh_stages, hvd_train, metrics_of, sentences, table, write_jsonl
+from tiny import save_tiny
+
+STAGES = ["prompts", "traces", "replay", "train", "export", "evaluate", "report"]
+
+
+def test_a_run_writes_the_documented_metrics_and_prints_them(finished):
+    metrics = metrics_of(finished.output)
+    assert list(metrics["methods"]) == [*(name for name in METHODS if name != "sv"), "hvd_tau6"]
+    for name, row in metrics["methods"].items():
+        assert row["identical_to_greedy"] == 1
+        assert row["cycles_per_1k"] == pytest.approx(1000 / (1 + row["mean_accepted"]))
+        assert row["tokens_per_s"] * row["ms_per_cycle"] * row["cycles_per_1k"] == pytest.approx(
+            1e6
+        )
+        assert (row["mean_accepted"] > 0) == (name != "greedy")
+        assert (row["cache_share"] > 0) == (name not in ("greedy", "drafter")) or "tau6" in name
+        assert name in finished.result.stdout
+    assert metrics["methods"]["hvd_tau6"]["threshold"] == 6
+    assert metrics["workloads"]["words"]["prompts"] == 3
+
+
+def test_precision_and_recall_are_those_of_the_bundle_on_test_states(finished):
+    states = table(finished.output, "replay").filter(
+        pl.col("split") == "test", pl.col("draft_length") > 0, ~pl.col("cut_short")
+    )
+    predictor = Predictor.load(finished.bundle)
+    rows = states.select(FEATURE_NAMES).to_numpy(order="c").copy()
+    selected = np.array([predictor.predict(row) >= 6 for row in rows])
+    pays = states["accepted_length"].to_numpy() >= 6
+    quality = metrics_of(finished.output)["predictor"]
+    assert quality["precision"] == pytest.approx(pays[selected].mean())
+    assert quality["recall"] == pytest.approx(selected[pays].mean())
+
+
+def test_the_bundle_ships_the_best_validation_thresholds(finished):
+    manifest = json.loads((finished.bundle / "manifest.json").read_text())
+    curves = manifest["validation"]["simulated_speedup_by_threshold"]
+    for method, key in (("hvd", "threshold"), ("frequency_hybrid", "frequency_threshold")):
+        assert curves[method][str(manifest[key])] == max(curves[method].values()) > 1
+        assert metrics_of(finished.output)["methods"][method]["threshold"] == manifest[key]
+
+
+def test_training_keeps_its_best_epoch(finished):
+    log = pl.read_csv(finished.output / "train" / "metrics.csv").drop_nulls("validation_loss")
+    best = log.sort("validation_loss").row(0, named=True)
+    metrics = json.loads((finished.output / "train" / "metrics.json").read_text())
+    assert (len(log), metrics["best_epoch"]) == (3, best["epoch"])
+    assert metrics["validation"]["recall"] == pytest.approx(best["validation_recall"])
+
+
+def test_wandb_logs_offline_without_a_key(finished, output, monkeypatch, tmp_path):
+    monkeypatch.delenv("WANDB_API_KEY", raising=False)
+    monkeypatch.setenv("NETRC", str(tmp_path / "none"))
+    result = hvd_train(finished.config, output, "--stage", "train", "train.wandb=online")
+    assert "logs offline" in result.stderr
+    assert list(output.glob("wandb/offline-run-*/*.wandb"))
+
+
+def test_live_decoding_sees_the_features_that_replay_wrote(finished):
+    replayed = table(finished.output, "replay")
+    compared = 0
+    for trace, prompt in sample_traces(read_traces(finished.output), "test", 5):
+        predictor, live = Predictor.load(finished.bundle), {}
+
+        def payoff(lookup, predictor=predictor, live=live):
+            live[len(lookup.output)] = lookup.features(predictor.token_classes)
+            return predictor.predict(live[len(lookup.output)])
+
+        model = Decoder.from_pretrained(finished.bundle)
+        model._policy = type(model._policy)(payoff, 2.0, "fallback")
+        assert model.generate(prompt, 48).token_ids == trace.output.tolist()
+        rows = replayed.filter(pl.col("id") == trace.request.id).select(FEATURE_NAMES).to_numpy()
+        for position, features in live.items():
+            np.testing.assert_equal(features, rows[position])
+        compared += len(live)
+    assert compared > 20
+
+
+def test_the_warm_cache_holds_the_training_outputs_alone(finished):
+    warm = Predictor.load(finished.bundle).bundle.warm_cache(260)
+    training = [
+        t.output.tolist() for t in read_traces(finished.output) if t.request.split == "train"
+    ]
+    assert sorted(output.tolist() for output in warm.outputs) == sorted(training)
+    known = set(np.flatnonzero(warm.successors.probabilities[:, 0]))
+    assert known == {token for output in training for token in output[:-1]}
+
+
+def test_only_stale_stages_run_again(finished, output):
+    assert fresh_stages(hvd_train(finished.config, output)) == STAGES
+    assert (
+        fresh_stages(hvd_train(finished.config, output, "train.learning_rate=3e-3")) == STAGES[:3]
+    )
+
+
+def test_a_stage_runs_after_missing_or_changed_earlier_ones(finished, output):
+    next((output / "traces").glob("*.parquet")).unlink()
+    next((output / "replay").glob("*.parquet")).write_bytes(b"damaged")
+    hvd_train(finished.config, output, "--stage", "train")
+    for stage in ("traces", "replay"):
+        assert table(output, stage).equals(table(finished.output, stage))
+    weights = "train/predictor.safetensors"
+    assert (output / weights).read_bytes() == (finished.output / weights).read_bytes()
+
+
+def test_evaluation_resumes_prompt_by_prompt(finished, output):
+    first, *others = sorted((output / "evaluate" / "prompts").iterdir())
+    times = [path.stat().st_mtime_ns for path in others]
+    before = json.loads(first.read_text())["methods"]
+    first.unlink()
+    hvd_train(finished.config, output, "evaluate.prompts_per_workload=1")
+    hvd_train(finished.config, output, "evaluate.logit_margin=0.5")
+    assert [path.stat().st_mtime_ns for path in others] == times
+    # Alone, it meets the cache that it met among the others.
+    after = json.loads(first.read_text())["methods"]
+    assert [run["cycles"] for run in after.values()] == [run["cycles"] for run in before.values()]
+
+
+@pytest.mark.parametrize(("dtype", "message"), [("float32", "differs"), ("bfloat16", "best logit")])
+def test_a_wrong_token_fails_the_evaluation(finished, tmp_path, monkeypatch, dtype, message):
+    model = save_tiny(tmp_path / "model", initializer_range=0.3)
+    options = [f"target.model={model}", f"target.dtype={dtype}", "train.threshold=1"]
+    hvd_train(finished.config, tmp_path / "out", *options)
+    honest = timing._decode
+
+    def faulty(engine, prompt, most, policy, memory):
+        request = honest(engine, prompt, most, policy, memory)
+        if policy.drafter:
+            tokens = request.cycles[-1].tokens
+            tokens[-1] = (tokens[-1] + 1) % 250
+        return request
+
+    monkeypatch.setattr(timing, "_decode", faulty)
+    for record in (tmp_path / "out" / "evaluate" / "prompts").iterdir():
+        record.unlink()
+    assert message in error_of(
+        hvd_train(finished.config, tmp_path / "out", *options, succeeds=False)
+    )
+
+
+def test_a_draft_model_goes_into_the_bundle(finished, output, model_folder):
+    hvd_train(finished.config, output, f"drafter.model={model_folder}", "export.costs=null")
+    assert metrics_of(output)["methods"]["drafter"]["mean_accepted"] > 0.9
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (
+            ["train.learnig_rate=1"],
+            "Unknown config key train.learnig_rate; did you mean learning_rate?",
+        ),
+        (["prompts.workloads.words.colum=a"], "did you mean column?"),
+        (["prompts.workloads.path.colum=a"], "did you mean column?"),
+        (["zzz.key=1"], "Unknown config key zzz; use one of target, prompts"),
+        (["train.epochs=0"], "train.epochs: Input should be greater than 0"),
+        (["train.epochs"], "section.key=value"),
+        (["train.epochs=[1"], "not valid YAML"),
+        (["train.trainer.speed=9"], "speed"),
+        (["--stage", "cook"], "Unknown stage"),
+        (["target.model=/no/model"], "no such folder"),
+        (["--prompts", "/no/file.jsonl"], "/no/file.jsonl"),
+        (["prompts.workloads.words.limit=2"], "Too little data"),
+        (["prompts.max_tokens=5"], "too long"),
+        (["traces.max_new_tokens=4096"], "no room"),
+        (["train.threshold=500"], "No positive labels"),
+        (["train.learning_rate=1e30"], "diverged"),
+    ],
+)
+def test_bad_input_gets_one_line_and_loses_nothing(finished, output, arguments, message):
+    assert message in error_of(hvd_train(finished.config, output, *arguments, succeeds=False))
+    for stage in STAGES:
+        assert folder_digest(output / stage) == folder_digest(finished.output / stage)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("a: [", "line 1"), ("- 1", "no sections"), ("train: {}\ntrain: {}", "train is repeated")],
+)
+def test_a_bad_config_file_is_named(tmp_path, text, message):
+    (tmp_path / "bad.yaml").write_text(text)
+    assert message in error_of(hvd_train(tmp_path / "bad.yaml", tmp_path, succeeds=False))
+
+
+def test_a_users_own_folder_is_never_replaced(finished, tmp_path):
+    (tmp_path / "prompts").mkdir()
+    mine = write_jsonl(tmp_path / "prompts" / "mine.jsonl", [{"prompt": s} for s in sentences(50)])
+    assert "another --output" in error_of(hvd_train(finished.config, tmp_path, succeeds=False))
+    assert mine.exists()

@@ -1,0 +1,106 @@
+import json
+import shutil
+
+import pytest
+import safetensors.torch
+import torch
+
+from heads import VECTORS, drafter_for, target
+from hvd import Decoder, HVDError
+from hvd.base.tree import Tree
+from hvd.drafters.eagle3.drafter import Eagle3Drafting
+from hvd.targets.interface import Block
+from hvd.targets.model import Model
+from hvd_train.training.eagle3.examples import read_examples
+from hvd_train.training.eagle3.module import HeadTraining, unroll
+from hvd_train.training.eagle3.muon import Muon
+from runs import error_of, fresh_stages, hvd_train, metrics_of, table
+
+TRAIN = (
+    "drafter.train={epochs: 3, batch_tokens: 100, learning_rate: 0.01, feature_cache_gb: 0.0003}"
+)
+
+
+@torch.inference_mode()
+def test_training_sees_what_drafting_sees():
+    model = Model(target())
+    drafter = drafter_for(model, VECTORS / "llama" / "head")
+    drafter = type(drafter)(drafter.head, drafter.taps, draft_tokens=3, depth=2, top_k=1)
+    prompt, root = list(range(3, 12)), 40
+
+    def pass_over(tokens):
+        block = Block(tokens[:-1], Tree.chain(tokens[-1]))
+        return block, model.target.open(1, 8, drafter.taps).verify({0: block})[0]
+
+    drafting = Eagle3Drafting(drafter)
+    drafting.observe(*pass_over(prompt), [0])
+    chain, _, sums = drafting.grow(*drafting.catch_up([*prompt, root]), 9)
+    tokens = [*prompt, root, *chain]
+    steps = unroll(drafter.head, torch.tensor(tokens), pass_over(tokens[:-2])[1].hidden, 4, 3)
+    best = torch.stack([logits[0].log_softmax(0).max() for logits in steps])
+    assert best.cumsum(0).tolist() == pytest.approx(sums, abs=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(24, 40), (40, 24)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_muon_moves_weights_as_torchs_does(shape, dtype):
+    torch.manual_seed(0)
+    start = torch.randn(shape)
+    ours, theirs = (torch.nn.Parameter(start.clone()) for _ in range(2))
+    optimizers = [
+        Muon([ours], 0.1, dtype),
+        torch.optim.Muon([theirs], weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
+    ]
+    for gradient in torch.randn(4, *shape):
+        ours.grad, theirs.grad = gradient.clone(), gradient.clone()
+        for optimizer in optimizers:
+            optimizer.param_groups[0]["lr"] = 0.1
+            optimizer.step()
+    assert (ours - theirs).norm() < 0.05 * (theirs - start).norm()
+
+
+def test_a_head_learns_from_training_prompts_alone(finished):
+    training = table(finished.output, "prompts").filter(split="train")["prompt_ids"].to_list()
+    examples = read_examples(finished.output, 2048)
+    prompts = [example.tokens[: -len(example.top_ids)].tolist() for example in examples]
+    assert sorted(prompts) == sorted(training)
+
+
+def test_the_stage_trains_a_head_that_travels_with_the_bundle(finished, output, tmp_path):
+    assert fresh_stages(hvd_train(finished.config, output, TRAIN)) == [
+        "prompts",
+        "traces",
+        "replay",
+        "train",
+    ]
+    assert metrics_of(output)["methods"]["drafter"]["mean_accepted"] > 1
+    tensors = safetensors.torch.load_file(output / "drafter" / "model.safetensors")
+    published = safetensors.torch.load_file(VECTORS / "llama" / "head" / "model.safetensors")
+    assert tensors.keys() == published.keys()
+    assert json.loads((output / "drafter" / "config.json").read_text())["draft_vocab_size"] < 260
+
+    moved = shutil.move(output / "export", tmp_path / "moved")
+    shutil.rmtree(output)
+    assert Decoder.from_pretrained(moved, method="drafter").generate("red cat", 30).stats.accepted
+    (moved / "drafter" / "model.safetensors").write_bytes(b"")
+    with pytest.raises(HVDError, match="damaged"):
+        Decoder.from_pretrained(moved)
+
+
+def test_an_interrupted_training_resumes_to_the_same_head(finished, output, tmp_path, monkeypatch):
+    clean = shutil.copytree(output, tmp_path / "clean", symlinks=True)
+    hvd_train(finished.config, clean, "--stage", "drafter", TRAIN)
+    epochs, step = [], HeadTraining.training_step
+
+    def failing_once(self, batch, index):
+        epochs.append(self.current_epoch)
+        if epochs.count(1) == 3 and self.current_epoch == 1:
+            raise OSError("No space left on device")
+        step(self, batch, index)
+
+    monkeypatch.setattr(HeadTraining, "training_step", failing_once)
+    error_of(hvd_train(finished.config, output, "--stage", "drafter", TRAIN, succeeds=False))
+    hvd_train(finished.config, output, "--stage", "drafter", TRAIN)
+    assert epochs.count(0) == epochs.count(2) == epochs.count(1) - 3
+    weights = "drafter/model.safetensors"
+    assert (output / weights).read_bytes() == (clean / weights).read_bytes()
