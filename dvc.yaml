@@ -1,10 +1,18 @@
 # Every stage calls hvd-train, so both share one implementation. Outputs persist: DVC would
-# otherwise delete them first, and a stage could neither resume nor fail without loss.
+# otherwise delete them first, and a stage could neither resume nor fail without loss. A stage's
+# deps cover all the code that its module imports; tests/stages/test_dvc.py names any that is missing.
 stages:
   prompts:
     cmd: hvd-train --config configs/${config}.yaml --stage prompts
     deps:
       - stages/prompts.py
+      - stages/stage.py
+      - pipeline/hvd/base
+      - pipeline/hvd/cache
+      - pipeline/hvd/native
+      - pipeline/hvd/requests
+      - pipeline/hvd/targets
+      - pipeline/hvd_train/common
       - pipeline/hvd_train/prompts
       - pipeline/hvd_train/workloads
     params:
@@ -20,6 +28,17 @@ stages:
     deps:
       - artifacts/${config}/prompts
       - stages/traces.py
+      - stages/stage.py
+      - pipeline/hvd/allocation
+      - pipeline/hvd/base
+      - pipeline/hvd/bundle
+      - pipeline/hvd/cache
+      - pipeline/hvd/drafters
+      - pipeline/hvd/engine
+      - pipeline/hvd/native
+      - pipeline/hvd/requests
+      - pipeline/hvd/targets
+      - pipeline/hvd_train/common
       - pipeline/hvd_train/traces
     params:
       - configs/${config}.yaml: [target, traces]
@@ -33,6 +52,14 @@ stages:
       - artifacts/${config}/prompts
       - artifacts/${config}/traces
       - stages/drafter.py
+      - stages/stage.py
+      - pipeline/hvd/base
+      - pipeline/hvd/cache
+      - pipeline/hvd/drafters
+      - pipeline/hvd/native
+      - pipeline/hvd/requests
+      - pipeline/hvd/targets
+      - pipeline/hvd_train/common
       - pipeline/hvd_train/training
     params:
       - configs/${config}.yaml: [drafter.train]
@@ -46,7 +73,17 @@ stages:
       - artifacts/${config}/prompts
       - artifacts/${config}/traces
       - stages/replay.py
+      - stages/stage.py
+      - pipeline/hvd/base
+      - pipeline/hvd/bundle
+      - pipeline/hvd/cache
+      - pipeline/hvd/native
+      - pipeline/hvd/targets/loading.py
+      - pipeline/hvd_train/common
+      - pipeline/hvd_train/prompts/splitting.py
       - pipeline/hvd_train/replay
+      - pipeline/hvd_train/simulation/cursor.py
+      - pipeline/hvd_train/workloads/conversation.py
     params:
       - configs/${config}.yaml: [cache, replay, export.warm_cache]
     outs:
@@ -58,6 +95,13 @@ stages:
     deps:
       - artifacts/${config}/replay
       - stages/train.py
+      - stages/stage.py
+      - pipeline/hvd/base
+      - pipeline/hvd/bundle
+      - pipeline/hvd/cache
+      - pipeline/hvd/native
+      - pipeline/hvd/targets/loading.py
+      - pipeline/hvd_train/common
       - pipeline/hvd_train/training
     params:
       - configs/${config}.yaml: [train]
@@ -73,7 +117,23 @@ stages:
       - artifacts/${config}/drafter
       - artifacts/${config}/train
       - stages/export.py
+      - stages/stage.py
+      - pipeline/hvd/allocation
+      - pipeline/hvd/base
+      - pipeline/hvd/bundle
+      - pipeline/hvd/cache
+      - pipeline/hvd/drafters
+      - pipeline/hvd/engine
+      - pipeline/hvd/native
+      - pipeline/hvd/requests
+      - pipeline/hvd/targets
+      - pipeline/hvd_train/common
       - pipeline/hvd_train/export
+      - pipeline/hvd_train/prompts/splitting.py
+      - pipeline/hvd_train/replay
+      - pipeline/hvd_train/simulation
+      - pipeline/hvd_train/training/network.py
+      - pipeline/hvd_train/workloads/conversation.py
     params:
       - configs/${config}.yaml: [target, cache, drafter, export]
     outs:
@@ -88,7 +148,22 @@ stages:
       - artifacts/${config}/replay
       - artifacts/${config}/export
       - stages/evaluate.py
+      - stages/stage.py
+      - pipeline/hvd/allocation
+      - pipeline/hvd/base
+      - pipeline/hvd/bundle
+      - pipeline/hvd/cache
+      - pipeline/hvd/drafters
+      - pipeline/hvd/engine
+      - pipeline/hvd/native
+      - pipeline/hvd/requests
+      - pipeline/hvd/targets
+      - pipeline/hvd_train/common
       - pipeline/hvd_train/evaluate
+      - pipeline/hvd_train/export/tuning.py
+      - pipeline/hvd_train/simulation
+      - pipeline/hvd_train/traces
+      - pipeline/hvd_train/training
     params:
       - configs/${config}.yaml: [target, evaluate]
     outs:
@@ -106,7 +181,23 @@ stages:
       - artifacts/${config}/export
       - artifacts/${config}/evaluate
       - stages/report.py
+      - stages/stage.py
+      - pipeline/hvd/allocation
+      - pipeline/hvd/base
+      - pipeline/hvd/bundle
+      - pipeline/hvd/cache
+      - pipeline/hvd/drafters
+      - pipeline/hvd/engine
+      - pipeline/hvd/native
+      - pipeline/hvd/requests
+      - pipeline/hvd/targets
+      - pipeline/hvd_train/common
+      - pipeline/hvd_train/evaluate
+      - pipeline/hvd_train/export/tuning.py
       - pipeline/hvd_train/report
+      - pipeline/hvd_train/simulation
+      - pipeline/hvd_train/traces
+      - pipeline/hvd_train/training
       # All of it, since DVC cannot watch a section that may be missing.
       - configs/${config}.yaml
     outs:

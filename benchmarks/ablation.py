@@ -12,11 +12,11 @@ import typer
 
 from finished_run import FinishedRun
 from hvd.allocation.costs import PassCosts
-from hvd.allocation.tree_allocator import CandidateSources
 from hvd.base.commands import command
+from hvd.cache.sources import CandidateSources
 from hvd.cache.successors import Successors
 from hvd.cache.suffix_cache import SuffixCache
-from hvd_train.simulation.cursor import read_predictions, simulate_tree
+from hvd_train.common.corpus import read_predictions
 from hvd_train.simulation.cycles import Tally
 from interleaving import print_table
 

@@ -14,8 +14,9 @@ from pathlib import Path
 import typer
 
 from finished_run import FinishedRun
+from hvd.allocation.policy import Policy
 from hvd.base.commands import command
-from hvd.engine.methods import Policy, make_policy
+from hvd.engine.methods import make_policy
 from hvd.requests.request import Request
 from hvd.requests.results import result_of
 from interleaving import print_table

@@ -10,7 +10,6 @@ import typer
 
 from finished_run import FinishedRun
 from hvd.base.commands import command
-from hvd.drafters.kinds import make_drafter
 from hvd.engine.methods import make_policy
 from hvd_train.common.progress import progress
 from hvd_train.evaluate.timing import run_request

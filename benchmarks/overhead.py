@@ -16,7 +16,6 @@ import numpy as np
 import typer
 
 from finished_run import FinishedRun
-from hvd.allocation.tree_allocator import Allocation
 from hvd.base.commands import command
 from hvd.cache.suffix_cache import Lookup
 from hvd.engine.methods import make_policy

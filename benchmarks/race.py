@@ -19,19 +19,19 @@ import typer
 
 from finished_run import FinishedRun
 from hvd.base.commands import command
+from hvd.base.files import digest
 from hvd.base.settings import DraftSettings
-from hvd.bundle.manifest import WarmCache
+from hvd.bundle.warm_cache import WarmCache
 from hvd.cache.successors import Successors
-from hvd.drafters.kinds import make_drafter
-from hvd.engine.last_turn import Turn
 from hvd.engine.methods import make_policy
 from hvd.engine.tenant import Tenant
 from hvd.requests.request import Request
 from hvd.targets.interface import Block
 from hvd.targets.lean.session import LeanTarget
 from hvd.targets.native import NativeTarget
-from hvd_train.common.files import digest, write_json
+from hvd_train.common.files import write_json
 from hvd_train.common.progress import progress
+from hvd_train.prompts.turns import Turn
 from interleaving import interleave
 from race_baselines import best_settings, bundle_fallbacks, small_model_fallbacks
 from race_peers import Arctic, llama_cpp_peers, transformers_peers

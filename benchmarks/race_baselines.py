@@ -9,18 +9,15 @@ from itertools import product
 
 import torch
 
-from hvd.allocation.costs import pass_costs
+from hvd.allocation.measured_costs import pass_costs
+from hvd.base.settings import PAPER_THRESHOLD
 from hvd.bundle.manifest import WEIGHTS
 from hvd.cache.suffix_cache import SuffixCache
 from hvd.drafters.draft_session import DraftModelSession
-from hvd.drafters.kinds import load_small_model, make_drafter
 from hvd.drafters.recycling import TokenRecycling
-from hvd.engine.methods import PAPER_THRESHOLD
 from hvd.native.logits import best_tokens
+from hvd_train.common.corpus import read_predictions
 from hvd_train.export.tuning import THRESHOLDS
-from hvd_train.simulation.cursor import read_predictions
-from hvd_train.simulation.cycles import CostModel, Offers, simulate
-from hvd_train.simulation.drafts import drafter_offers, make_course
 from hvd_train.training.network import FeatureNetwork
 
 CACHE_LIMITS = [

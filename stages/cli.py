@@ -1,6 +1,5 @@
-"""The `hvd-train` command, which DVC calls too."""
+"""The `hvd-train` command, which DVC calls too. It checks its options before any slow import."""
 
-from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
 from typing import Annotated
@@ -9,23 +8,8 @@ import typer
 
 from hvd.base.commands import command
 from hvd.base.errors import HVDError
-from hvd.bundle.manifest import Bundle
-from hvd_train.common.config import Config
-from hvd_train.common.config_file import build_config, read_sections
-from hvd_train.common.workers import is_extra_process
-from hvd_train.evaluate.summary import print_summary
-from hvd_train.preflight.checks import preflight
-from hvd_train.preflight.dry_run import print_dry_run
-from hvd_train.report.other_runs import read_other_runs
 
-from . import drafter, evaluate, export, prompts, replay, report, traces, train
-from .drift import bundle_sections, drift_stages
-from .stage import Stage, run_stages
-
-STAGES = [
-    module.STAGE for module in (prompts, traces, drafter, replay, train, export, evaluate, report)
-]
-STAGE_NAMES = [stage.name for stage in STAGES]
+STAGE_NAMES = ["prompts", "traces", "drafter", "replay", "train", "export", "evaluate", "report"]
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -55,47 +39,27 @@ def main(
 ) -> None:
     """Train a payoff predictor, export it as a bundle, and measure what it gains."""
     with command():
-        bundle = Bundle(evaluate) if evaluate else None
+        from hvd_train.common.config_file import build_config, read_sections
+
+        if stage not in (None, *STAGE_NAMES):
+            raise HVDError(f"Unknown stage {stage!r}; use one of {', '.join(STAGE_NAMES)}.")
         if config:
             sections, name = read_sections(find_config(config)), config.stem
-        elif bundle and prompts:
-            sections, name = bundle_sections(bundle), prompts.absolute().stem
+        elif evaluate and prompts:
+            from hvd.bundle.manifest import Bundle
+
+            sections, name = Bundle(evaluate).manifest.as_config(), prompts.absolute().stem
         else:
             raise HVDError("Give --config, such as demo.yaml, or --evaluate with --prompts.")
         settings = build_config(sections, overrides or (), prompts)
-        output = output or Path("artifacts") / (f"evaluate-{name}" if bundle else name)
+        output = output or Path("artifacts") / (f"evaluate-{name}" if evaluate else name)
 
-        if is_extra_process():
-            train.join(settings, output)
-        elif dry_run:
-            with suppress(HVDError):  # the preflight names the cause, and all others with it
-                print_dry_run(settings)
-            preflight(settings, needs_hub_data=True, needs_weights=True)
+        from . import pipeline
+
+        if dry_run:
+            pipeline.dry_run(settings)
         else:
-            _run(
-                drift_stages(bundle, settings, output) if bundle else STAGES,
-                settings,
-                output,
-                stage,
-            )
-
-
-def _run(stages: list[Stage], config: Config, output: Path, last: str | None) -> None:
-    names = [stage.name for stage in stages]
-    if last is not None and last not in names:
-        raise HVDError(f"Unknown stage {last!r}; use one of {', '.join(names)}.")
-    if last in (None, "report"):
-        read_other_runs(config.report.compare)  # a wrong path must not show only at the end
-    preflight(
-        config,
-        needs_hub_data=last == "prompts" or not (output / "prompts").is_dir(),
-        needs_weights=last not in ("prompts", "replay", "train", "report"),
-    )
-    run_stages(stages[: names.index(last or names[-1]) + 1], config, output, last)
-    if last in (None, "evaluate"):
-        print_summary(output / "evaluate" / "metrics.json")
-    if last in (None, "report"):
-        print(f"Report: {output / 'report' / 'index.html'}")
+            pipeline.run(settings, output, stage, evaluate)
 
 
 def find_config(name: Path) -> Path:

@@ -2,27 +2,28 @@
 
 from pathlib import Path
 
+from hvd.base.files import digest
+from hvd.base.source_code import code_digest
 from hvd_train.common.config import Config
-from hvd_train.common.files import atomic_folder, digest, folder_digest
+from hvd_train.common.files import INTERNAL, folder_digest
 
-from .stage import STATE, Stage
+from .stage import Stage
 
 
 def settings(config: Config) -> object:
     return [config.drafter.train, config.drafter.target_layers]
 
 
-def run(config: Config, output: Path) -> None:
+def run(config: Config, output: Path, folder: Path) -> None:
     from hvd_train.training.eagle3.train import train_head  # Lightning takes seconds to import
 
-    inputs = [settings(config), *(folder_digest(output / name) for name in STAGE.reads)]
-    checkpoint = output / STATE / f"drafter-{digest(inputs)[:16]}.ckpt"
-    with atomic_folder(output / "drafter") as folder:
-        train_head(config, output, folder, checkpoint)
-    for finished_or_stale in (output / STATE).glob("drafter-*.ckpt"):
+    inputs = [folder_digest(output / name) for name in STAGE.reads]
+    key = digest([code_digest(__name__), settings(config), inputs])[:16]
+    train_head(config, output, folder, output / INTERNAL / f"drafter-{key}.ckpt")
+    for finished_or_stale in (output / INTERNAL).glob("drafter-*.ckpt"):
         finished_or_stale.unlink()
 
 
 STAGE = Stage(
-    "drafter", ("prompts", "traces"), settings, run, lambda config: config.drafter.train is not None
+    __name__, ("prompts", "traces"), settings, run, is_wanted=lambda it: bool(it.drafter.train)
 )

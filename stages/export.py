@@ -1,9 +1,6 @@
 """prompts/, traces/, drafter/, train/ -> export/"""
 
-from pathlib import Path
-
 from hvd_train.common.config import Config
-from hvd_train.common.files import atomic_folder
 from hvd_train.common.target import model_identity
 from hvd_train.export.write import export_bundle
 
@@ -17,9 +14,4 @@ def settings(config: Config) -> object:
     return [config.target, config.cache, config.drafter, drafter, config.export, small]
 
 
-def run(config: Config, output: Path) -> None:
-    with atomic_folder(output / "export") as folder:
-        export_bundle(config, output, folder)
-
-
-STAGE = Stage("export", ("prompts", "traces", "drafter", "train"), settings, run)
+STAGE = Stage(__name__, ("prompts", "traces", "drafter", "train"), settings, export_bundle)

@@ -5,14 +5,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from hvd.base.errors import HVDError
-from hvd.bundle.manifest import file_digest
+from hvd.base.files import file_digest
 from hvd_train.common.config import Config, Split
-from hvd_train.common.files import atomic_folder
+from hvd_train.common.files import INTERNAL, atomic_folder
 from hvd_train.common.target import tokenizer_identity
 from hvd_train.prompts.write import prompt_limit, write_prompts
 from hvd_train.workloads.reading import workload_files
 
-from .stage import STATE, Stage
+from .stage import Stage
 
 
 def _files(config: Config) -> list[Path]:
@@ -29,17 +29,16 @@ def settings(config: Config) -> object:
     return [config.prompts, contents, tokenizer, prompt_limit(config), config.is_logged]
 
 
-def run(config: Config, output: Path, only_split: Split | None = None) -> None:
+def run(config: Config, output: Path, folder: Path, only_split: Split | None = None) -> None:
     files = [file.resolve() for file in _files(config)]
-    with atomic_folder(output / "prompts") as folder:
-        for file in files:
-            if file.is_relative_to(output.resolve() / "prompts"):
-                raise HVDError(f"{file} lies in a folder that this stage replaces; move it.")
-        write_prompts(config, folder, only_split)
+    for file in files:
+        if file.is_relative_to(output.resolve() / "prompts"):
+            raise HVDError(f"{file} lies in a folder that this stage replaces; move it.")
+    write_prompts(config, folder, only_split)
     # dvc.yaml cannot list the files that a config names. DVC sees edits through these links.
-    with atomic_folder(output / STATE / "prompt-files") as links, suppress(OSError):
+    with atomic_folder(output / INTERNAL / "prompt-files") as links, suppress(OSError):
         for number, file in enumerate(files):
             (links / f".{number}").symlink_to(file)
 
 
-STAGE = Stage("prompts", (), settings, run)
+STAGE = Stage(__name__, (), settings, run)

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from hvd_train.common.config import Config
-from hvd_train.common.files import atomic_folder
 from hvd_train.replay.candidates import write_candidates
 from hvd_train.replay.states import write_replay
 
@@ -14,10 +13,9 @@ def settings(config: Config) -> object:
     return [config.cache, config.replay, config.export.warm_cache]
 
 
-def run(config: Config, output: Path) -> None:
-    with atomic_folder(output / "replay") as folder:
-        write_replay(config, output, folder)
-        write_candidates(config, output, folder / "candidates")
+def run(config: Config, output: Path, folder: Path) -> None:
+    write_replay(config, output, folder)
+    write_candidates(config, output, folder / "candidates")
 
 
-STAGE = Stage("replay", ("prompts", "traces"), settings, run)
+STAGE = Stage(__name__, ("prompts", "traces"), settings, run)

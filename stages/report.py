@@ -1,23 +1,23 @@
 """prompts/, replay/, export/, evaluate/ -> report/"""
 
+from importlib.resources import files
 from pathlib import Path
 
 from hvd_train.common.config import Config
-from hvd_train.common.files import atomic_folder
 from hvd_train.report.other_runs import read_other_runs
 
 from .stage import Stage
 
 
 def settings(config: Config) -> object:
-    return [config.report, config.train, read_other_runs(config.report.compare)]
+    page = (files("hvd_train.report") / "page.html").read_text("utf-8")
+    return [config.report, config.train, read_other_runs(config.report.compare), page]
 
 
-def run(config: Config, output: Path, bundle: Path | None = None) -> None:
+def run(config: Config, output: Path, folder: Path, bundle: Path | None = None) -> None:
     from hvd_train.report.write import write_report  # matplotlib takes a second to import
 
-    with atomic_folder(output / "report") as folder:
-        write_report(config, output, bundle or output / "export", folder)
+    write_report(config, output, folder, bundle)
 
 
-STAGE = Stage("report", ("prompts", "replay", "export", "evaluate"), settings, run)
+STAGE = Stage(__name__, ("prompts", "replay", "export", "evaluate"), settings, run)

@@ -2,29 +2,41 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from hvd.base.errors import HVDError
+from hvd.base.files import digest
+from hvd.base.source_code import code_digest
 from hvd_train.common.config import Config
-from hvd_train.common.files import digest, files_in, folder_digest, recover_folder, write_json
+from hvd_train.common.files import (
+    INTERNAL,
+    atomic_folder,
+    files_in,
+    folder_digest,
+    recover_folder,
+    write_json,
+)
 from hvd_train.common.progress import note
-
-STATE = ".hvd"  # in the output folder: stamps, the lock and retired traces
 
 
 @dataclass(frozen=True)
 class Stage:
-    """It writes the folder of its own name."""
+    """It writes the folder of its module's name, and runs again when that module's code changes."""
 
-    name: str
+    module: str
     reads: tuple[str, ...]
     settings: Callable[[Config], object]  # all else that decides its output
-    run: Callable[[Config, Path], None]
+    run: Callable[[Config, Path, Path], None]  # is given the run's folder, and the one to write
+    resumes: bool = False  # so it writes in place, and not to a new folder
     is_wanted: Callable[[Config], bool] = lambda config: True
+
+    @property
+    def name(self) -> str:
+        return self.module.rpartition(".")[2]
 
 
 def run_stages(stages: Sequence[Stage], config: Config, output: Path, forced: str | None) -> None:
@@ -36,7 +48,7 @@ def run_stages(stages: Sequence[Stage], config: Config, output: Path, forced: st
     written: dict[str, str] = {}
     with _own(output, stages):
         for stage in stages:
-            folder, stamp = output / stage.name, output / STATE / f"{stage.name}.json"
+            folder, stamp = output / stage.name, output / INTERNAL / f"{stage.name}.json"
             if not stage.is_wanted(config):
                 written[stage.name] = ""
                 if stage.name == forced:
@@ -45,13 +57,15 @@ def run_stages(stages: Sequence[Stage], config: Config, output: Path, forced: st
                     stamp.touch()
                 continue
             recover_folder(folder)
-            read = digest([stage.settings(config), [written[name] for name in stage.reads]])
+            inputs = [written[name] for name in stage.reads]
+            read = digest([code_digest(stage.module), stage.settings(config), inputs])
             written[stage.name] = folder_digest(folder)
             if stage.name != forced and _read_stamp(stamp) == _stamp(read, written[stage.name]):
                 if not forced:
                     note(f"{stage.name}: up to date")
                 continue
-            stage.run(config, output)
+            with nullcontext(folder) if stage.resumes else atomic_folder(folder) as into:
+                stage.run(config, output, into)
             written[stage.name] = folder_digest(folder)
             write_json(stamp, _stamp(read, written[stage.name]))
 
@@ -69,15 +83,15 @@ def _read_stamp(path: Path) -> object:
 
 @contextmanager
 def _own(output: Path, stages: Sequence[Stage]) -> Iterator[None]:
-    if not (output / STATE).is_dir():
+    if not (output / INTERNAL).is_dir():
         for stage in stages:
             if files_in(output / stage.name):
                 raise HVDError(
-                    f"{output / stage.name} holds files, and {output} has no {STATE} folder to "
+                    f"{output / stage.name} holds files, and {output} has no {INTERNAL} folder to "
                     "show that they are hvd-train's; choose another --output."
                 )
-        (output / STATE).mkdir(parents=True, exist_ok=True)
-    lock = FileLock(output / STATE / "lock", timeout=0)
+        (output / INTERNAL).mkdir(parents=True, exist_ok=True)
+    lock = FileLock(output / INTERNAL / "lock", timeout=0)
     try:
         lock.acquire()
     except Timeout:

@@ -4,4 +4,4 @@ from hvd_train.traces.write import trace_settings, write_traces
 
 from .stage import Stage
 
-STAGE = Stage("traces", ("prompts",), trace_settings, write_traces)
+STAGE = Stage(__name__, ("prompts",), trace_settings, write_traces, resumes=True)

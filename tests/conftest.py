@@ -1,4 +1,9 @@
 import os
+
+# The commands set these before the libraries load, which here is too late.
+os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+os.environ["OMP_NUM_THREADS"] = "1"  # tiny models only lose time to more
+
 import shutil
 from types import SimpleNamespace
 
@@ -9,12 +14,10 @@ import torch
 
 from hvd import Predictor
 from hvd.allocation.costs import PassCosts
-from hvd.base.machine import cache_folder
-from hvd.engine import loop as engine
+from hvd.base.files import cache_folder
+from hvd.engine import runtime
 from runs import hvd_train, write_config
 from tiny import save_tiny
-
-torch.set_num_threads(1)  # tiny models only lose time to more
 
 
 def pytest_runtest_setup(item):
@@ -78,5 +81,4 @@ def predictor(trio):
 @pytest.fixture
 def cheap_drafts(monkeypatch):
     """Costs as on a GPU, so that what is drafted does not hang on this machine's timing."""
-    costs = PassCosts(by_size=[1 + 0.005 * size for size in range(64)])
-    monkeypatch.setattr(engine, "pass_costs", lambda model: costs)
+    monkeypatch.setattr(runtime, "pass_costs", lambda model: PassCosts.linear(0.005))

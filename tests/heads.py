@@ -5,7 +5,7 @@ from pathlib import Path
 from transformers import AutoModelForCausalLM
 
 from hvd.base.settings import DraftSettings
-from hvd.drafters.kinds import make_drafter
+from hvd.drafters.kinds import find_drafter
 
 VECTORS = Path(__file__).parent / "eagle3_vectors"
 PAPER_TREE = {"draft_tokens": 31, "depth": 8, "top_k": 4}
@@ -17,4 +17,4 @@ def target(case="llama"):
 
 
 def drafter_for(model, head, **settings):
-    return make_drafter(DraftSettings(model=str(head), **PAPER_TREE, **settings), model, None)
+    return find_drafter(DraftSettings(model=str(head), **PAPER_TREE, **settings)).load(model, None)

@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from hvd.serving.head_schedule import Head
+from hvd.native.logits import Predictions
+from hvd.serving.head_schedule import HeadSchedule
 from hvd.serving.proposer import Proposer
-from hvd.serving.step import Row, Step
+from hvd.serving.step import BatchRow, Step
 from hvd.serving.vllm.settings import ServingSettings
 from tiny import VOCABULARY
 
@@ -38,7 +39,7 @@ class MockServer:
             ServingSettings(bundle=str(bundle), **settings),
             VOCABULARY,
             16,
-            Head(lockstep, lambda: self.now) if head else None,
+            HeadSchedule(lockstep, lambda: self.now) if head else None,
             clock=lambda: self.now,
         )
 
@@ -66,13 +67,16 @@ class MockServer:
             tokens = np.array(request.script[: request.length], np.int32)
             most = len(request.script)
             rows.append(
-                Row(request.name, tokens, gained, request.draft, read, most, request.is_sampled)
+                BatchRow(
+                    request.name, tokens, gained, request.draft, read, most, request.is_sampled
+                )
             )
         self.now += self._seconds(sum(row.scheduled for row in rows))
 
         def predictions():
             self.now += self.drafting_seconds
-            return np.array(best, np.int32)[:, None], np.full((len(best), 1), 0.9, np.float32)
+            ids = np.array(best, np.int32)[:, None]
+            return Predictions(ids, np.full(ids.shape, 0.9, np.float32))
 
         def run_head(depth):
             self.head_depths.append(depth)

@@ -27,8 +27,8 @@ def path_to(tree, node):
 
 
 @torch.inference_mode()
-def assert_verifies_like_a_plain_pass(target, model, taps=(1, 0), atol=2e-5, rows=1):
-    """Rows sit some passes out, and are handed to new sequences."""
+def assert_verifies_like_a_plain_pass(target, model, taps=(1, 2, 0), atol=2e-5, rows=1):
+    """Rows sit some passes out, and are handed to new sequences. Tap 2 is the final state."""
     rng = random.Random(0)
     session = target.open(rows, 4, taps)  # too small, so that it has to grow
     texts = [rng.choices(range(200), k=length) for length in (23, 3, 9)[:rows]]

@@ -12,7 +12,7 @@ class Scripted:
     def __init__(self, prompt, script):
         self.whole = prompt + script
 
-    def open(self, rows, lessons):
+    def open(self, rows, successors, learns):
         return self
 
     def start(self, row, shared):
@@ -29,7 +29,7 @@ class Scripted:
         return Tree.chain(request.tokens[-1], draft, "drafter", [1.0] * len(draft))
 
 
-def scripted(model, prompt, script, tokenizer=None):
-    decoder = Decoder(model, tokenizer, method="drafter")
-    decoder._engine.fallback = Scripted(prompt, script)
+def scripted(model, prompt, script, tokenizer=None, method="drafter", **options):
+    decoder = Decoder(model, tokenizer, method=method, **options)
+    decoder._runtime.fallback = Scripted(prompt, script)
     return decoder

@@ -8,7 +8,9 @@ from pathlib import Path
 
 import yaml
 
-from hvd_stages.cli import STAGE_NAMES, STAGES
+from hvd.base.source_code import source_files
+from hvd_stages.cli import STAGE_NAMES
+from hvd_stages.pipeline import STAGES
 from hvd_train.common.config_file import build_config, read_sections
 from hvd_train.report.write import PLOTS
 from runs import sentences, write_config, write_jsonl
@@ -22,6 +24,8 @@ def test_dvc_declares_what_each_stage_reads():
     for stage in STAGES:
         deps = [Path(dep) for dep in PIPELINE[stage.name]["deps"]]
         assert tuple(dep.name for dep in deps if dep.parts[0] == "artifacts") == stage.reads
+        code = {file.relative_to(ROOT) for file in source_files(stage.module)}
+        assert {file for file in code if not any(map(file.is_relative_to, deps))} == set()
 
 
 def test_packaged_configs_are_valid_and_have_the_sections_that_dvc_watches():

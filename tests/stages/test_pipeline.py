@@ -5,8 +5,11 @@ import polars as pl
 import pytest
 
 from hvd import Decoder, Predictor
-from hvd.cache.features import FEATURE_NAMES
-from hvd.engine.methods import METHODS
+from hvd.allocation.paper_rule import PaperRule
+from hvd.base import source_code
+from hvd.base.settings import METHODS
+from hvd.base.tree import DRAFT_SOURCES
+from hvd.cache.features import FEATURE_NAMES, write_features
 from hvd_train.common.corpus import read_traces, sample_traces
 from hvd_train.common.files import folder_digest
 from hvd_train.evaluate import timing
@@ -18,13 +21,27 @@ STAGES = ["prompts", "traces", "replay", "train", "export", "evaluate", "report"
 
 def test_a_run_writes_the_documented_metrics_and_prints_them(finished):
     metrics = metrics_of(finished.output)
+    records = [json.loads(path.read_text()) for path in finished.output.glob("evaluate/prompts/*")]
+    traces = {trace.request.id: trace.output.tolist() for trace in read_traces(finished.output)}
     assert list(metrics["methods"]) == [*(name for name in METHODS if name != "sv"), "hvd_tau6"]
     for name, row in metrics["methods"].items():
-        assert row["identical_to_greedy"] == 1
-        assert row["cycles_per_1k"] == pytest.approx(1000 / (1 + row["mean_accepted"]))
-        assert row["tokens_per_s"] * row["ms_per_cycle"] * row["cycles_per_1k"] == pytest.approx(
-            1e6
+        runs = [record["methods"][name] for record in records]
+        assert [run["token_ids"] for run in runs] == [traces[record["id"]] for record in records]
+        tokens = sum(len(run["token_ids"]) for run in runs)
+        cycles, seconds, accepted = (
+            sum(run[key] for run in runs) for key in ("cycles", "seconds", "accepted")
         )
+        sources = [source for run in runs for source in run["token_sources"]]
+        expected = {
+            "identical_to_greedy": 1,
+            "cycles_per_1k": 1000 * cycles / tokens,
+            "mean_accepted": accepted / cycles,
+            "tokens_per_s": tokens / seconds,
+            "ms_per_cycle": 1000 * seconds / cycles,
+            **{f"{it}_token_share": sources.count(it) / tokens for it in DRAFT_SOURCES},
+        }
+        assert {key: row[key] for key in expected} == pytest.approx(expected)
+        assert row["drafter_token_share"] == 0  # it has no model drafter
         assert (row["mean_accepted"] > 0) == (name != "greedy")
         assert (row["cache_share"] > 0) == (name not in ("greedy", "drafter")) or "tau6" in name
         assert name in finished.result.stdout
@@ -76,11 +93,12 @@ def test_live_decoding_sees_the_features_that_replay_wrote(finished):
         predictor, live = Predictor.load(finished.bundle), {}
 
         def payoff(lookup, predictor=predictor, live=live):
-            live[len(lookup.output)] = lookup.features(predictor.token_classes)
+            live[len(lookup.output)] = row = np.empty(len(FEATURE_NAMES), np.float32)
+            write_features(row, lookup.state[0], predictor.token_classes)
             return predictor.predict(live[len(lookup.output)])
 
         model = Decoder.from_pretrained(finished.bundle)
-        model._policy = type(model._policy)(payoff, 2.0, "fallback")
+        model._policy = PaperRule(payoff, 2.0, drafter="fallback")
         assert model.generate(prompt, 48).token_ids == trace.output.tolist()
         rows = replayed.filter(pl.col("id") == trace.request.id).select(FEATURE_NAMES).to_numpy()
         for position, features in live.items():
@@ -134,7 +152,7 @@ def test_a_wrong_token_fails_the_evaluation(finished, tmp_path, monkeypatch, dty
     model = save_tiny(tmp_path / "model", initializer_range=0.3)
     options = [f"target.model={model}", f"target.dtype={dtype}", "train.threshold=1"]
     hvd_train(finished.config, tmp_path / "out", *options)
-    honest = timing._decode
+    honest = timing.run_request
 
     def faulty(engine, prompt, most, policy, memory):
         request = honest(engine, prompt, most, policy, memory)
@@ -143,7 +161,7 @@ def test_a_wrong_token_fails_the_evaluation(finished, tmp_path, monkeypatch, dty
             tokens[-1] = (tokens[-1] + 1) % 250
         return request
 
-    monkeypatch.setattr(timing, "_decode", faulty)
+    monkeypatch.setattr(timing, "run_request", faulty)
     for record in (tmp_path / "out" / "evaluate" / "prompts").iterdir():
         record.unlink()
     assert message in error_of(
@@ -200,3 +218,25 @@ def test_a_users_own_folder_is_never_replaced(finished, tmp_path):
     mine = write_jsonl(tmp_path / "prompts" / "mine.jsonl", [{"prompt": s} for s in sentences(50)])
     assert "another --output" in error_of(hvd_train(finished.config, tmp_path, succeeds=False))
     assert mine.exists()
+
+
+def test_a_stage_runs_again_when_its_code_changes(finished, output, monkeypatch):
+    def upgrade(name):
+        real = source_code.file_digest
+        monkeypatch.setattr(source_code, "file_digest", lambda it: real(it) + name * it.match(name))
+        source_code.code_digest.cache_clear()
+        records = set((output / "evaluate" / "prompts").iterdir())
+        result = hvd_train(finished.config, output)
+        return result, records == set((output / "evaluate" / "prompts").iterdir())
+
+    try:
+        result, has_old_timings = upgrade("serving/proposer.py")
+        assert (fresh_stages(result), has_old_timings) == (STAGES, True)
+        result, has_old_timings = upgrade("report/charts.py")
+        assert (fresh_stages(result), has_old_timings) == (STAGES[:-1], True)
+        result, has_old_timings = upgrade("engine/loop.py")
+        assert {"export", "evaluate"}.isdisjoint(fresh_stages(result))
+        assert not has_old_timings
+        assert "0 new, 60 reused" in result.stderr
+    finally:
+        source_code.code_digest.cache_clear()

@@ -1,26 +1,65 @@
-"""Corrects the predicted chances by what the target has lately accepted."""
+"""Corrects the predicted chances by what the target has lately accepted.
 
+It is a logistic regression that learns as decoding goes on. Alone, a predictor's odds are scaled
+and shifted, since a bundle has seen only greedy decoding of older traffic. Where a model drafter
+has an opinion too, the two are blended, so that any drafter serves with any bundle.
+"""
+
+import math
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
-from hvd.allocation.growth import NO_CORRECTION, corrected, log_odds
+import numpy as np
 
-_SLOPE_RATE, _SHIFT_RATE = 0.005, 0.02
+from hvd.base.jit import kernel
+from hvd.base.tree import Tree
+from hvd.cache.features import named_columns
+
+# Each signal's first weight and its learning rate. Odds are logarithmic.
+_SIGNALS = {
+    "bias": (0, 0.02),
+    "odds": (1, 0.005),
+    "guided_bias": (-0.5, 0.01),
+    "guided_odds": (0.6, 0.01),
+    "drafted": (1, 0.01),  # the drafter offers this token
+    "drafted_odds": (0.6, 0.01),
+    "rival": (-1.5, 0.01),  # the drafter's probability for the other tokens that it offers
+}
+SIGNAL = named_columns(list(_SIGNALS))
+_FIRST_WEIGHTS, _RATES = np.array(list(_SIGNALS.values())).T
 _LEAST_SLOPE = 0.2
+_SUREST = 0.999
 
 
-class Calibration:
-    """Scales and shifts each token's odds. A bundle has seen greedy decoding of older traffic."""
+@kernel
+def log_odds(chance: float) -> float:
+    chance = min(max(chance, 1 - _SUREST), _SUREST)
+    return math.log(chance / (1 - chance))
 
+
+class Calibrator:
     def __init__(self) -> None:
-        self.correction = NO_CORRECTION.copy()
+        self.weights = _FIRST_WEIGHTS.copy()
 
-    def apply(self, steps: Sequence[float]) -> list[float]:
-        return [corrected(step, self.correction) for step in steps]
+    def apply(self, tree: Tree) -> Tree:
+        """The tree with corrected chances. One that has signals is computed again from them."""
+        signals, chances = tree.signals, [1.0]
+        if signals is None:
+            signals = np.zeros((len(tree), len(SIGNAL)))
+            signals[:, SIGNAL.bias], signals[:, SIGNAL.odds] = 1, list(map(log_odds, tree.steps))
+        for parent, step in zip(tree.parents[1:], self._steps(signals[1:]).tolist(), strict=True):
+            chances.append(chances[parent] * step)
+        return replace(tree, chances=chances, signals=signals)
 
-    def learn(self, steps: Sequence[float], accepted: int) -> None:
-        """From a draft's accepted tokens, and its first rejected one."""
-        for place, step in enumerate(steps[: accepted + 1]):
-            error = (place < accepted) - corrected(step, self.correction)
-            slope, shift = self.correction
-            slope = max(_LEAST_SLOPE, slope + _SLOPE_RATE * error * log_odds(step))
-            self.correction[:] = slope, shift + _SHIFT_RATE * error
+    def learn(self, tree: Tree, path: Sequence[int]) -> None:
+        """From the nodes whose parent was accepted."""
+        tested = [node for node, parent in enumerate(tree.parents) if parent in path]
+        if tested and tree.signals is not None:
+            signals = tree.signals[tested]
+            errors = [node in path for node in tested] - self._steps(signals)
+            self.weights += _RATES * (errors @ signals)
+            self.weights[SIGNAL.odds] = max(_LEAST_SLOPE, self.weights[SIGNAL.odds])
+
+    def _steps(self, signals: np.ndarray) -> Any:
+        return 1 / (1 + np.exp(-signals @ self.weights))

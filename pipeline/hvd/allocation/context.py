@@ -1,13 +1,46 @@
-"""What drafters have learnt from earlier requests."""
+"""What allocation knows of a request, and what it has learnt from earlier ones."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from hvd.allocation.drafter_budget import Guidance
+from hvd.allocation.calibrator import Calibrator
+from hvd.allocation.drafter_budget import DrafterBudget
+from hvd.cache.sources import CandidateSources
 from hvd.cache.successors import Successors
+from hvd.cache.suffix_cache import Lookup
 
 
-@dataclass(frozen=True)
 class LearnedState:
-    successors: Successors
-    learns: bool = False  # whether a request may add to them
-    guidance: Guidance = field(default_factory=Guidance)
+    def __init__(self, successors: Successors, learns: bool = False) -> None:
+        self.successors = successors
+        self.learns = learns  # whether a request may add to `successors`
+        self.calibrators = {is_sampled: Calibrator() for is_sampled in (False, True)}
+        self.drafter_budget = DrafterBudget()
+
+
+@dataclass
+class DraftContext:
+    """The decoder, the server and the simulation each keep one for every running request."""
+
+    root: int  # its last token
+    length: int
+    max_length: int
+    learned: LearnedState
+    lookup: Lookup | None = None  # if the policy reads the cache
+    is_sampled: bool = False
+    branches: bool = True  # whether the target verifies trees, and not just chains
+    sources: CandidateSources | None = None  # the tree allocator's
+
+    @property
+    def room(self) -> int:
+        """The depth of the deepest draft that could be of use."""
+        return self.max_length - self.length - 1
+
+    @property
+    def calibrator(self) -> Calibrator:
+        return self.learned.calibrators[self.is_sampled]
+
+    def commit(self, tokens: Sequence[int]) -> None:
+        self.root, self.length = tokens[-1], self.length + len(tokens)
+        if self.lookup:
+            self.lookup.extend(tokens)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from statistics import median_low
 
 import numpy as np
+from scipy.optimize import nnls
 
 from hvd.allocation.costs import PassCosts
-from hvd.base.tree import Tree
 
 # A step's time is linear between these numbers of tokens.
 _KNOTS = np.array([1, 2, 3, *(2**power for power in range(2, 17))])
@@ -21,19 +21,10 @@ _SURPRISE, _RECURS_WITHIN = 3, 8
 _FIRST_STEPS, _STEPS_PER_FIT = 32, 16
 
 
-class Curve(PassCosts):
-    at_knots: list[float]
-    prompt_tokens: int
-
-    def of_tokens(self, counts: np.ndarray) -> np.ndarray:
-        return np.asarray(np.interp(counts + self.prompt_tokens, _KNOTS, self.at_knots))
-
-
 class StepCosts:
     """Least squares on relative errors, so that a stalled step counts for little."""
 
-    def __init__(self, most_drafted: int) -> None:
-        self._sizes = np.arange(1, most_drafted + 2)
+    def __init__(self) -> None:
         terms = len(_PULL_TO_LEAST)
         self._products, self._sums = np.zeros((terms, terms)), np.zeros(terms)
         self._weights = _LEAST_SHARE.copy()
@@ -66,19 +57,6 @@ class StepCosts:
             self._fit()
             self.curve = self._curve()
 
-    def plain(self, contexts: Sequence[int]) -> float:
-        """The seconds of a step without drafts."""
-        return self._seconds(len(contexts), contexts)
-
-    def saved_by(self, chains: Sequence[Tree], contexts: Sequence[int]) -> float:
-        """In plain steps."""
-        expected = sum(sum(chain.chances) for chain in chains) / len(chains)
-        return expected - self._seconds(sum(map(len, chains)), contexts) / self.plain(contexts)
-
-    def _seconds(self, tokens: int, contexts: Sequence[int]) -> float:
-        curve = self.curve
-        return float(curve.of_tokens(np.array(tokens))) + curve.per_context_token * sum(contexts)
-
     def _is_stall(self, seconds: float, expected: float) -> bool:
         """A size that seemed slow is not tried again, so a surprise counts only if it recurs."""
         is_surprise = self._steps > 0 and seconds > _SURPRISE * expected
@@ -87,28 +65,19 @@ class StepCosts:
         return is_surprise and not recurs
 
     def _fit(self) -> None:
-        """Terms that fall under their least value are held there, and the rest solved again."""
+        """No term may fall under its least value."""
         typical = self._sums[0] / self._products[0, 0]
         least = _LEAST_SHARE * min(typical, self._weights[0])
         least[0] = typical / 1000
-        products = self._products + np.diag(_PULL_TO_LEAST / typical**2)
-        wanted = self._sums - self._products @ least
-        free = np.ones(len(least), np.bool_)
-        while True:
-            above = np.zeros(len(least))
-            above[free] = np.linalg.solve(products[np.ix_(free, free)], wanted[free])
-            if above.min() >= 0:
-                break
-            free[above.argmin()] = False
-        self._weights = least + above
+        root = np.linalg.cholesky(self._products + np.diag(_PULL_TO_LEAST / typical**2))
+        wanted = np.linalg.solve(root, self._sums - self._products @ least)
+        self._weights = least + nnls(root.T, wanted)[0]
 
-    def _curve(self) -> Curve:
+    def _curve(self) -> PassCosts:
         *parts, per_context, per_pair = self._weights
-        at_knots = np.cumsum(parts)
-        return Curve(
-            by_size=np.interp(self._sizes, _KNOTS, at_knots).tolist(),
-            at_knots=at_knots.tolist(),
-            prompt_tokens=self.usual_prompt_tokens,
+        return PassCosts(
+            tokens=(_KNOTS - self.usual_prompt_tokens).tolist(),
+            costs=np.cumsum(parts).tolist(),
             per_context_token=per_context / _CONTEXT_UNIT,
             per_pair=per_pair / _PAIR_UNIT,
         )

@@ -3,18 +3,16 @@
 import sys
 from collections.abc import Generator
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hvd.allocation.growth import LARGEST_TREE
-from hvd.api.decoder import Decoder
 from hvd.base.commands import command
 from hvd.base.errors import HVDError
-from hvd.engine.methods import METHODS
-from hvd.requests.results import Piece, Result
-from hvd.serving.vllm.launch import DRAFT_TOKENS, plan_launch
-from hvd.serving.vllm.settings import ServingSettings
+from hvd.base.settings import LARGEST_TREE, METHODS, SERVED_DRAFT_TOKENS
+
+if TYPE_CHECKING:
+    from hvd.requests.results import Piece, Result
 
 _COLOURS = {"cache": typer.colors.GREEN, "drafter": typer.colors.BLUE, "none": None}
 
@@ -51,6 +49,8 @@ def generate(
         text = sys.stdin.buffer.read().decode(errors="surrogateescape") if prompt == "-" else prompt
         if not text.strip():
             raise HVDError("The prompt is empty; give some text.")
+        from hvd.api.decoder import Decoder  # torch takes seconds to import
+
         decoder = Decoder.from_pretrained(
             bundle, model=model, device=device, dtype=dtype, drafter=drafter, method=method
         )
@@ -81,7 +81,7 @@ def serve(
     method: Annotated[str | None, typer.Option(help="hvd_tree, or the paper's rule: hvd.")] = None,
     draft_tokens: Annotated[
         int, typer.Option(min=1, max=LARGEST_TREE - 1, help="The longest draft.")
-    ] = DRAFT_TOKENS,
+    ] = SERVED_DRAFT_TOKENS,
     remember: Annotated[bool, typer.Option(help="Whether requests teach later ones.")] = True,
     print_only: Annotated[
         bool, typer.Option("--print", help="Print the `vllm serve` command, and do not run it.")
@@ -91,6 +91,9 @@ def serve(
     with command():
         if method not in (None, "hvd", "hvd_tree"):
             raise HVDError(f"A server cannot use the method {method!r}; use hvd_tree or hvd.")
+        from hvd.serving.vllm.launch import plan_launch
+        from hvd.serving.vllm.settings import ServingSettings
+
         settings = ServingSettings(bundle=str(bundle), method=method, remember=remember)
         launch = plan_launch(settings, context.args, model, head, not no_head, draft_tokens)
         if print_only:
@@ -99,7 +102,7 @@ def serve(
             launch.run()
 
 
-def _show(pieces: Generator[Piece, None, Result], colour: bool) -> Result:
+def _show(pieces: "Generator[Piece, None, Result]", colour: bool) -> "Result":
     try:
         while True:
             piece = next(pieces)

@@ -1,24 +1,27 @@
 """The decoder that applications call."""
 
 import copy
+import sys
 import warnings
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, Unpack
 
 from hvd.api import drop_in
 from hvd.base.errors import HVDError
 from hvd.base.settings import DraftSettings
-from hvd.bundle import warm_cache as saved_cache
 from hvd.bundle.predictor import Predictor
+from hvd.bundle.warm_cache import load_cache, save_cache
 from hvd.engine.lock import EngineLock
-from hvd.engine.loop import Engine, Passes
+from hvd.engine.loop import Engine
 from hvd.engine.methods import make_policy
+from hvd.engine.runtime import Runtime
 from hvd.engine.tenant import Tenant
 from hvd.requests.chat import Chat
 from hvd.requests.options import Keywords, Options
-from hvd.requests.prepared import PreparedRequest, Prompt, make_order
+from hvd.requests.prepared import PreparedRequest, Prompt
 from hvd.requests.request import Request
 from hvd.requests.results import Piece, Result
 from hvd.targets.loading import load_model, load_tokenizer
@@ -63,11 +66,11 @@ class Decoder:
         if tokenizer is not None:
             self._chat = Chat(tokenizer, manifest.template_options if manifest else None)
         settings = None if drafter is None else DraftSettings(model=str(drafter))
-        self._engine = Engine(Model(model), tokenizer, predictor, settings)
-        self._engine.drafter(self._policy.drafter)  # so that no request waits for it
-        self._memory = self._engine.new_memory(remember)
-        self._gate = EngineLock()
-        drop_in.pass_streamer_and_tokenizer(to=Decoder)
+        self._runtime = Runtime(Model(model), tokenizer, predictor, settings)
+        self._runtime.prepare(self._policy)
+        self._tenant = self._runtime.new_tenant(remember)
+        self._lock = EngineLock()
+        drop_in.pass_streamer_and_tokenizer(model, to=Decoder)
 
     @classmethod
     def from_pretrained(
@@ -106,16 +109,16 @@ class Decoder:
         It is greedy without a `temperature`, and `top_p`, `top_k` and `seed` then do nothing.
         The text ends before the first of the `stop` strings. `tools` go into the chat template.
         """
-        order = self._order(prompt, max_new_tokens, Options.of(options))
-        self._gate.run(self._decode([order.request]))
-        return order.result()
+        prepared = self._prepare(prompt, max_new_tokens, Options.of(options))
+        self._lock.run(self._engine_for([prepared.request]))
+        return prepared.result()
 
     def stream(
         self, prompt: Prompt, max_new_tokens: int = 256, **options: Unpack[Keywords]
     ) -> Generator[Piece, None, Result]:
         """Yields the text of `generate` as it comes. It may be abandoned at any point."""
-        order = self._order(prompt, max_new_tokens, Options.of(options), streams=True)
-        return order.pieces(self._gate.step_through(self._decode([order.request])))
+        prepared = self._prepare(prompt, max_new_tokens, Options.of(options), streams=True)
+        return prepared.pieces(self._lock.steps(self._engine_for([prepared.request])))
 
     def generate_batch(
         self,
@@ -132,15 +135,16 @@ class Decoder:
             raise HVDError("Give generate_batch a list of prompts, or give one to generate.")
         if not isinstance(batch_size, int) or batch_size < 1:
             raise HVDError(f"batch_size is {batch_size!r}; give a whole number from 1 up.")
-        checked, orders = Options.of(options), []
+        shared, batch = Options.of(options), []
         for number, prompt in enumerate(prompts):
+            seed = None if shared.seed is None else shared.seed + number
             try:
-                orders.append(self._order(prompt, max_new_tokens, checked, number=number))
+                own = shared.model_copy(update={"seed": seed})
+                batch.append(self._prepare(prompt, max_new_tokens, own))
             except HVDError as error:
                 raise HVDError(f"prompts[{number}]: {error}") from error
-        if orders:
-            self._gate.run(self._decode([order.request for order in orders], batch_size))
-        return [order.result() for order in orders]
+        self._lock.run(self._engine_for([prepared.request for prepared in batch], batch_size))
+        return [prepared.result() for prepared in batch]
 
     def __call__(
         self,
@@ -152,12 +156,14 @@ class Decoder:
         **inputs: Any,
     ) -> Any:
         """For `model.generate(**inputs, custom_generate=decoder)`."""
-        ours = self._engine.model
+        ours = self._runtime.model
         if not ours.stands_for(model):
             raise HVDError(
                 "This decoder was made for another model, or for other weights; "
                 "make one with Decoder(model, tokenizer, predictor=...)."
             )
+        # A copy of our model has not been told to pass its streamer on.
+        inputs.setdefault("streamer", sys._getframe(1).f_locals.get("streamer"))
         drop_in.check(generation_config, input_ids, inputs)
         given = input_ids, logits_processor, stopping_criteria, generation_config
         cause = drop_in.needs_rows_in_step(generation_config, logits_processor, stopping_criteria)
@@ -166,11 +172,11 @@ class Decoder:
             inputs.pop("tokenizer", None)
             return model._sample(*given, **inputs)
         call = drop_in.Call(ours, *given, inputs)
-        passes = self._decode(call.requests, len(input_ids))
-        if inputs.get("streamer") is None:
-            self._gate.run(passes)
+        engine = self._engine_for(call.requests, len(input_ids))
+        if inputs["streamer"] is None:
+            self._lock.run(engine)
         else:  # a streamer may block, and must not hold others up
-            with closing(self._gate.step_through(passes)) as steps:
+            with closing(self._lock.steps(engine)) as steps:
                 for _ in steps:
                     call.stream()
         return call.finish()
@@ -178,27 +184,32 @@ class Decoder:
     def fork(self) -> Self:
         """A decoder for another tenant: it shares the models, and has the bundle's cache only."""
         other = copy.copy(self)
-        other._memory = self._engine.new_memory(self._memory.learns)
+        other.clear_cache()
         return other
 
     def clear_cache(self) -> None:
         """Forget every request. The bundle's cache stays."""
-        self._memory = self._engine.new_memory(self._memory.learns)
+        self._tenant = self._runtime.new_tenant(self._tenant.learns)
 
     def save_cache(self, path: str | Path) -> None:
         """The file holds the text of earlier outputs."""
-        with self._gate.held():
-            contents, vocabulary = self._memory.contents(), self._engine.model.vocabulary
-            saved_cache.save_cache(path, contents, vocabulary, self._engine.tokenizer)
+        runtime = self._runtime
+        with self._lock.held():
+            save_cache(path, self._tenant.contents(), runtime.model.vocabulary, runtime.tokenizer)
 
     def load_cache(self, path: str | Path) -> None:
         """Replace the cache with one from `save_cache`."""
-        engine = self._engine
-        contents = saved_cache.load_cache(path, engine.model.vocabulary, engine.tokenizer)
-        self._memory = Tenant.of(engine.cache_settings, contents, self._memory.learns)
+        runtime = self._runtime
+        contents = load_cache(path, runtime.model.vocabulary, runtime.tokenizer)
+        self._tenant = Tenant(runtime.cache_settings, contents, self._tenant.learns)
 
-    def _order(self, prompt: Prompt, most: int, options: Options, **how: Any) -> PreparedRequest:
-        return make_order(self._engine.model, self._chat, prompt, most, options, **how)
+    def _prepare(
+        self, prompt: Prompt, most: int, options: Options, streams: bool = False
+    ) -> PreparedRequest:
+        rules_for = partial(self._runtime.model.rules_for, max_new_tokens=most, options=options)
+        return PreparedRequest(prompt, options, self._chat, rules_for, streams)
 
-    def _decode(self, requests: Sequence[Request], rows: int = 1) -> Passes:
-        return self._engine.decode(requests, self._policy, self._memory, rows)
+    def _engine_for(self, requests: Sequence[Request], rows: int = 1) -> Engine:
+        engine = Engine(self._runtime, self._policy, self._tenant, min(rows, len(requests)))
+        engine.add(*requests)
+        return engine

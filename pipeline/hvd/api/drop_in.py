@@ -1,8 +1,9 @@
 """Stands in for transformers' own loop, under `model.generate(custom_generate=decoder)`."""
 
 import copy
+import weakref
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, wraps
+from functools import partial
 from typing import Any
 
 import torch
@@ -37,23 +38,31 @@ _CACHES = ("cache", "cache_params", "past_key_values")
 _HARMLESS = ("attention_mask", "logits_to_keep", "streamer", "tokenizer", "use_cache", *_CACHES)
 
 
-@cache
-def pass_streamer_and_tokenizer(to: type) -> None:
+def pass_streamer_and_tokenizer(model: Any, to: type) -> None:
     """`generate` withholds both from a custom loop, and then fails on stop strings itself.
 
-    It offers no hook, so its helper is wrapped. Calls without our decoder are as before.
+    It offers no hook, so this one model's helper is wrapped. Other loops get what they got before.
     """
-    mixin: Any = utils.GenerationMixin
-    extract = getattr(mixin, "_extract_generation_mode_kwargs", None)
-    if extract is None:
-        return
+    for module in model.modules():  # an adapter's wrapper generates through the model inside it
+        if hasattr(type(module), "_extract_generation_mode_kwargs"):
+            module._extract_generation_mode_kwargs = _ModeArguments(module, to)
 
-    @wraps(extract)
-    def extract_all(model: Any, custom_generate: Any, *arguments: Any, **keywords: Any) -> Any:
-        loop = None if isinstance(custom_generate, to) else custom_generate
-        return extract(model, loop, *arguments, **keywords)
 
-    mixin._extract_generation_mode_kwargs = extract_all
+class _ModeArguments:
+    """It holds its model weakly, so that a model that is dropped frees its weights at once."""
+
+    def __init__(self, model: Any, decoder_type: type) -> None:
+        self._model, self._decoder_type = weakref.ref(model), decoder_type
+
+    def __call__(self, loop: Any, *arguments: Any, **keywords: Any) -> Any:
+        model: Any = self._model()
+        loop = None if isinstance(loop, self._decoder_type) else loop
+        return type(model)._extract_generation_mode_kwargs(model, loop, *arguments, **keywords)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copied or pickled model gets the plain helper, and does not depend on HVD."""
+        model: Any = self._model()
+        return partial, (type(model)._extract_generation_mode_kwargs, model)
 
 
 class Call:
@@ -86,7 +95,7 @@ class Call:
     def stream(self) -> None:
         """Puts every position that all unfinished sequences have reached."""
         assert self._streamer is not None
-        running = [r for r in self.requests if not r.cycles or not r.cycles[-1].finish_reason]
+        running = [request for request in self.requests if not request.finish_reason]
         columns = self._outputs()
         ready = min((len(request.output) for request in running), default=columns.shape[1])
         for column in range(self._streamed, ready):

@@ -5,31 +5,32 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import huggingface_hub
-import torch
-import transformers
 import typer
 
-from hvd.base.errors import HVDError, first_line
+from hvd.base.errors import HVDError, first_line, is_out_of_memory
 
 
 @contextmanager
 def command() -> Iterator[None]:
-    """Libraries stay quiet and send no telemetry, and a user's fault ends in one line."""
+    """Libraries stay quiet and send no telemetry, and a user's fault ends in one line.
+
+    The libraries read these variables on import, so a command imports them inside this block.
+    """
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True
-    transformers.logging.set_verbosity_error()
-    huggingface_hub.logging.set_verbosity_error()
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         yield
     except HVDError as error:
         _fail(str(error))
-    except (MemoryError, torch.OutOfMemoryError) as error:
-        _fail(f"Out of memory ({first_line(error)}); use a smaller model, dtype or prompt.")
     except OSError as error:
         _fail(f"{first_line(error)}; check the path, its permissions and the free space.")
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        _fail(f"Out of memory ({first_line(error)}); use a smaller model, dtype or prompt.")
 
 
 def _fail(message: str) -> None:

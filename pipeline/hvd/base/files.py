@@ -1,10 +1,14 @@
-"""Writes a file whole or not at all."""
+"""Writes a file whole or not at all, and makes digests."""
 
+import hashlib
+import json
 import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from pydantic_core import to_jsonable_python
 
 
 @contextmanager
@@ -32,3 +36,18 @@ def partial_name(path: Path) -> Path:
 def flush(path: Path) -> None:
     with path.open("rb+") as file:
         os.fsync(file.fileno())
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def digest(value: object) -> str:
+    """Of anything that pydantic can turn into JSON."""
+    return hashlib.sha256(json.dumps(to_jsonable_python(value)).encode()).hexdigest()
+
+
+def cache_folder() -> Path:
+    """For what HVD can make again: compiled kernels and measured costs."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hvd"

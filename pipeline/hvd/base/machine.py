@@ -1,6 +1,5 @@
-"""This machine: what it is, and where HVD keeps what belongs to it."""
+"""Describes the machine on which something was timed."""
 
-import os
 import platform
 from pathlib import Path
 from typing import Any
@@ -11,10 +10,6 @@ import torch
 def describe_machine(device: torch.device) -> dict[str, Any]:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else _processor()
     return {"device": name, "threads": torch.get_num_threads(), "torch": torch.__version__}
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hvd"
 
 
 def _processor() -> str:

@@ -1,8 +1,16 @@
 """Settings that the pipeline's config and a bundle's manifest share."""
 
+from typing import Literal, get_args
+
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+Method = Literal["greedy", "drafter", "suffix", "frequency_hybrid", "hvd", "hvd_tree", "sv"]
+METHODS: tuple[Method, ...] = get_args(Method)
+PAPER_THRESHOLD = 6.0
+
 LONGEST_DRAFT = 256
+LARGEST_TREE = 64  # of hvd_tree, with the root
+SERVED_DRAFT_TOKENS = 32
 
 
 class Settings(BaseModel):

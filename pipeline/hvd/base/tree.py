@@ -3,12 +3,14 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-Source = Literal["none", "cache", "drafter"]
+# "recycling" is the table of the target's own predictions. Only a whole tree can be "merged".
+Source = Literal["none", "cache", "recycling", "drafter", "merged"]
+DRAFT_SOURCES: tuple[Source, ...] = ("cache", "drafter", "recycling")
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,8 @@ class Tree:
     parents: Sequence[int]
     source: Source = "none"
     chances: Sequence[float] = ()  # that each node is reached, by its drafter's estimate
-    sources: Sequence[Source] = ()  # of each node, where they differ
+    sources: Sequence[Source] = ()  # of each node, in a merged tree
+    signals: Any = None  # a row for each node, from which a calibrator computed its chance
 
     @classmethod
     def chain(
@@ -42,6 +45,12 @@ class Tree:
         for parent in self.parents[1:]:
             depths.append(depths[parent] + 1)
         return depths
+
+    @property
+    def steps(self) -> NDArray[np.float64]:
+        """Each node's chance, given its parent. A drafter's overflow counts as no chance."""
+        chances = np.maximum(np.nan_to_num(self.chances), 1e-30)
+        return np.asarray(chances / chances[[0, *self.parents[1:]]])
 
     def source_of(self, node: int) -> Source:
         return self.sources[node] if self.sources else self.source
@@ -86,4 +95,5 @@ class Tree:
             self.source if len(nodes) > 1 else "none",
             [self.chances[node] for node in nodes] if self.chances else (),
             [self.sources[node] for node in nodes] if self.sources else (),
+            None if self.signals is None else self.signals[list(nodes)],
         )

@@ -1,8 +1,8 @@
 """Reads an exported bundle: its manifest and its arrays. Nothing in it is ever run."""
 
-import hashlib
 import json
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from pydantic import Field, ValidationError, model_validator
 
 from hvd.base.errors import HVDError, first_line
+from hvd.base.files import file_digest
 from hvd.base.settings import (
     CacheSettings,
     CompanionSettings,
@@ -19,8 +20,7 @@ from hvd.base.settings import (
     Settings,
     first_problem,
 )
-from hvd.cache.automaton import Ints
-from hvd.cache.successors import Successors
+from hvd.bundle.warm_cache import WarmCache
 
 FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
@@ -30,13 +30,6 @@ ACCEPTANCE_TORCHSCRIPT = "acceptance.pt"
 ACCEPTANCE_WEIGHTS = "acceptance.safetensors"
 WARM_CACHE = "warm_cache.safetensors"
 OWN_HEAD = "./drafter"  # as `drafter.model`: the head in the bundle's own folder
-_WARM_ARRAYS = {
-    "output_tokens": ("int32", 1),
-    "output_ends": ("int64", 1),
-    "recycling_tokens": ("int32", 1),
-    "recycling_ids": ("int32", 2),
-    "recycling_probabilities": ("float32", 2),
-}
 
 
 class TargetRecord(Settings):
@@ -85,38 +78,11 @@ class Manifest(Settings):
     validation: dict[str, Any]  # how the thresholds were chosen; for people to read
     sha256: dict[str, str]
 
-
-@dataclass(frozen=True)
-class WarmCache:
-    outputs: list[Ints]  # oldest first
-    successors: Successors
-
-    def arrays(self) -> dict[str, NDArray[Any]]:
-        seen = np.flatnonzero(self.successors.probabilities[:, 0]).astype(np.int32)
-        return {
-            "output_tokens": np.concatenate([np.empty(0, np.int32), *self.outputs]),
-            "output_ends": np.cumsum([len(output) for output in self.outputs], dtype=np.int64),
-            "recycling_tokens": seen,
-            "recycling_ids": self.successors.ids[seen],
-            "recycling_probabilities": np.nan_to_num(self.successors.probabilities[seen]),
-        }
-
-    @classmethod
-    def from_arrays(cls, arrays: dict[str, NDArray[Any]], vocabulary: int) -> Self:
-        for name, (dtype, rank) in _WARM_ARRAYS.items():
-            array = arrays[name]
-            if (array.dtype.name, array.ndim) != (dtype, rank) or not np.isfinite(array).all():
-                raise ValueError(f"{name} is not a finite {dtype} array of rank {rank}")
-        for name in ("output_tokens", "recycling_tokens", "recycling_ids"):
-            if ((arrays[name] < 0) | (arrays[name] >= vocabulary)).any():
-                raise ValueError(f"{name} has ids outside the vocabulary")
-        successors = Successors.empty(vocabulary)
-        successors.record(
-            arrays["recycling_tokens"].tolist(),
-            arrays["recycling_ids"],
-            arrays["recycling_probabilities"],
-        )
-        return cls(np.split(arrays["output_tokens"], arrays["output_ends"])[:-1], successors)
+    def as_config(self) -> dict[str, Any]:
+        """The sections of the config that it implies."""
+        target = self.target.model_dump(exclude={"vocab_size"})
+        prompts = {"template_options": self.template_options}
+        return {**self.training, "target": target, "prompts": prompts}
 
 
 class Bundle:
@@ -156,20 +122,20 @@ class Bundle:
             raise self.damaged(f"{name} does not match its checksum")
         return path
 
-    def arrays(self, name: str) -> dict[str, NDArray[Any]]:
+    @contextmanager
+    def reading(self, name: str) -> Iterator[dict[str, NDArray[Any]]]:
+        """A file's arrays. Whatever the block finds wrong with them is reported as damage."""
+        path = self.check(name)
         try:
-            return safetensors.numpy.load_file(self.check(name))
-        except safetensors.SafetensorError as error:
+            yield safetensors.numpy.load_file(path)
+        except (LookupError, TypeError, ValueError, safetensors.SafetensorError) as error:
             raise self.damaged(f"{name}: {first_line(error)}") from error
 
     def warm_cache(self, vocabulary: int) -> WarmCache:
         if WARM_CACHE not in self.manifest.sha256:
-            return WarmCache([], Successors.empty(vocabulary))
-        arrays = self.arrays(WARM_CACHE)
-        try:
+            return WarmCache.empty(vocabulary)
+        with self.reading(WARM_CACHE) as arrays:
             return WarmCache.from_arrays(arrays, vocabulary)
-        except (IndexError, KeyError, TypeError, ValueError) as error:
-            raise self.damaged(f"{WARM_CACHE}: {first_line(error)}") from error
 
     def drafter(self) -> DraftSettings:
         settings = self.manifest.drafter
@@ -181,8 +147,3 @@ class Bundle:
 
     def damaged(self, cause: str) -> HVDError:
         return HVDError(f"The bundle {self.folder} is damaged ({cause}); copy or export it again.")
-
-
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,17 +1,65 @@
-"""A decoder's caches as one safetensors file, in the layout of a bundle's warm cache."""
+"""What a decoder knows before its first request, as a bundle or a saved cache stores it."""
 
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
 import safetensors
 import safetensors.numpy
+from numpy.typing import NDArray
 
 from hvd.base.errors import HVDError, first_line
 from hvd.base.files import atomic_file
-from hvd.bundle.manifest import WarmCache
+from hvd.cache.automaton import Ints
+from hvd.cache.successors import Successors
 from hvd.targets.loading import tokenizer_fingerprint
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  # of a saved cache
+_WARM_ARRAYS = {
+    "output_tokens": ("int32", 1),
+    "output_ends": ("int64", 1),
+    "recycling_tokens": ("int32", 1),
+    "recycling_ids": ("int32", 2),
+    "recycling_probabilities": ("float32", 2),
+}
+
+
+@dataclass(frozen=True)
+class WarmCache:
+    outputs: list[Ints]  # oldest first
+    successors: Successors
+
+    @classmethod
+    def empty(cls, vocabulary: int) -> Self:
+        return cls([], Successors.empty(vocabulary))
+
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        seen = np.flatnonzero(self.successors.probabilities[:, 0]).astype(np.int32)
+        return {
+            "output_tokens": np.concatenate([np.empty(0, np.int32), *self.outputs]),
+            "output_ends": np.cumsum([len(output) for output in self.outputs], dtype=np.int64),
+            "recycling_tokens": seen,
+            "recycling_ids": self.successors.ids[seen],
+            "recycling_probabilities": np.nan_to_num(self.successors.probabilities[seen]),
+        }
+
+    @classmethod
+    def from_arrays(cls, arrays: dict[str, NDArray[Any]], vocabulary: int) -> Self:
+        for name, (dtype, rank) in _WARM_ARRAYS.items():
+            array = arrays[name]
+            if (array.dtype.name, array.ndim) != (dtype, rank) or not np.isfinite(array).all():
+                raise ValueError(f"{name} is not a finite {dtype} array of rank {rank}")
+        for name in ("output_tokens", "recycling_tokens", "recycling_ids"):
+            if ((arrays[name] < 0) | (arrays[name] >= vocabulary)).any():
+                raise ValueError(f"{name} has ids outside the vocabulary")
+        successors = Successors.empty(vocabulary)
+        successors.record(
+            arrays["recycling_tokens"].tolist(),
+            arrays["recycling_ids"],
+            arrays["recycling_probabilities"],
+        )
+        return cls(np.split(arrays["output_tokens"], arrays["output_ends"])[:-1], successors)
 
 
 def save_cache(path: str | Path, contents: WarmCache, vocabulary: int, tokenizer: Any) -> None:

@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from hvd.base.jit import Record, kernel
 from hvd.cache.automaton import (
     BEST_EDGE,
@@ -22,7 +20,8 @@ from hvd.cache.automaton import (
     suffix_node,
 )
 from hvd.cache.cursor import LONGEST_SKIP, source_edge
-from hvd.cache.features import CLASS_NAMES, CLASSES, Floats, TokenClasses
+from hvd.cache.features import CLASS_NAMES, CLASSES, Floats, TokenClasses, named_columns
+from hvd.cache.successors import Successors
 
 MOST_CANDIDATES = 16
 _MATCHES_TRIED = 3  # per index, from the longest down
@@ -49,29 +48,19 @@ CANDIDATE_FEATURES = (
     *("depth", "generated_length", "confidence"),
     *(f"{token}_{name}" for token in ("parent", "own") for name in CLASS_NAMES),
 )
-_MATCH = _OF_INDEX.index("match")
-_GLOBAL, _LASTING, _RECENT, _COPY, _PLACE, _PARENT, _OWN = map(
-    CANDIDATE_FEATURES.index,
-    (
-        "global_longest_match",
-        "lasting_probability",
-        "recent_probability",
-        "resumes",
-        "depth",
-        "parent_whitespace",
-        "own_whitespace",
-    ),
-)
+_AT, _IN_INDEX, _IN_TABLE = map(named_columns, (CANDIDATE_FEATURES, _OF_INDEX, _OF_TABLE))
 
 
-class Tables(NamedTuple):
-    """What the target has predicted after each token: before this request, and in it."""
+class CacheView(NamedTuple):
+    """All that kernels read of one request's sources."""
 
-    lasting_ids: Ints
-    lasting_probabilities: Floats
-    recent_ids: Ints
-    recent_probabilities: Floats
-    confidence: Floats  # one number: the probability of the last committed token, or 0 if unknown
+    states: Record
+    request: Automaton
+    shared: Automaton
+    index_depth: int
+    lasting: Successors  # what the target predicted after each token, before this request
+    recent: Successors  # and in it
+    confidence: float  # the probability of the last committed token, or 0 if unknown
     token_classes: TokenClasses
 
 
@@ -116,30 +105,32 @@ def _offer_from_table(tokens: Ints, count: int, ids: Ints, probabilities: Floats
 def _describe_in_index(
     out: Floats, automaton: Automaton, match: Record, pair: int, token: int
 ) -> None:
-    rows = automaton.rows
-    out[0], out[1], out[2] = match.length, rows[match.node, COUNT], _PERCENT * match.hit_rate
-    node, length = match.node, match.length
+    rows, at, node, length = automaton.rows, _IN_INDEX, match.node, match.length
+    out[at.longest_match], out[at.longest_count] = length, rows[node, COUNT]
+    out[at.hit_rate] = _PERCENT * match.hit_rate
     edge = find_edge(automaton, pair, token)
     if edge == NONE:  # so no longer match goes on with it either
         node, length = ROOT, 0
     elif pair != ROOT:
-        out[7] = rows[rows[edge, TARGET], COUNT]
-        out[8] = _PERCENT * out[7] / rows[pair, COUNT]
+        out[at.pair_count] = rows[rows[edge, TARGET], COUNT]
+        out[at.pair_share] = _PERCENT * out[at.pair_count] / rows[pair, COUNT]
     edge = find_edge(automaton, node, token)
     while edge == NONE and node != ROOT:
         node = rows[node, LINK]
         length, edge = rows[node, LENGTH], find_edge(automaton, node, token)
     if edge != NONE:
-        out[3], out[4] = length + 1, rows[rows[edge, TARGET], COUNT]
+        out[at.match], out[at.count] = length + 1, rows[rows[edge, TARGET], COUNT]
         if node != ROOT:
-            out[5], out[6] = _PERCENT * out[4] / rows[node, COUNT], edge == rows[node, BEST_EDGE]
+            out[at.share] = _PERCENT * out[at.count] / rows[node, COUNT]
+            out[at.is_best] = edge == rows[node, BEST_EDGE]
 
 
 @kernel
 def _describe_in_table(out: Floats, ids: Ints, probabilities: Floats, token: int) -> None:
     for rank in range(len(ids)):
-        out[0] += _PERCENT * probabilities[rank] * (ids[rank] == token)
-        out[1] = max(out[1], _PERCENT * probabilities[rank])
+        percent = _PERCENT * probabilities[rank]
+        out[_IN_TABLE.probability] += percent * (ids[rank] == token)
+        out[_IN_TABLE.top_probability] = max(out[_IN_TABLE.top_probability], percent)
 
 
 @kernel
@@ -152,25 +143,19 @@ def _describe_classes(out: Floats, classes: TokenClasses, token: int) -> None:
 @kernel
 def is_cached(features: Floats) -> bool:
     """Whether the suffix cache offers this candidate, and not just the target's predictions."""
-    return bool(max(features[_MATCH], features[_GLOBAL + _MATCH]) > 1 or features[_COPY])
+    longest = max(features[_AT.request_match], features[_AT.global_match])
+    return bool(longest > 1 or features[_AT.resumes])
 
 
 @kernel
 def find_candidates(
-    cursor: Record,
-    depth: int,
-    generated: int,
-    request: Automaton,
-    shared: Automaton,
-    tables: Tables,
-    tokens: Ints,
-    features: Floats,
-    given: int,
+    cursor: Record, depth: int, view: CacheView, tokens: Ints, features: Floats, given: int
 ) -> int:
     """Adds to the first `given` of `tokens`, describes them all, and returns how many there are."""
-    row = min(cursor.token, len(tables.lasting_ids) - 1)  # a tokenizer may outnumber its model
-    lasting_ids, lasting = tables.lasting_ids[row], tables.lasting_probabilities[row]
-    recent_ids, recent = tables.recent_ids[row], tables.recent_probabilities[row]
+    request, shared, generated = view.request, view.shared, view.states[0].generated
+    row = min(cursor.token, len(view.lasting.ids) - 1)  # a tokenizer may outnumber its model
+    lasting_ids, lasting = view.lasting.ids[row], view.lasting.probabilities[row]
+    recent_ids, recent = view.recent.ids[row], view.recent.probabilities[row]
     here, there = cursor.in_request, cursor.in_global
     count = _offer_from_index(tokens, given, request, here.node)
     count = _offer_from_index(tokens, count, shared, there.node)
@@ -187,48 +172,16 @@ def find_candidates(
         for column in range(len(out)):
             out[column] = 0
         _describe_in_index(out, request, here, pair_here, token)
-        _describe_in_index(out[_GLOBAL:], shared, there, pair_there, token)
-        _describe_in_table(out[_LASTING:], lasting_ids, lasting, token)
-        _describe_in_table(out[_RECENT:], recent_ids, recent, token)
+        _describe_in_index(out[_AT.global_longest_match :], shared, there, pair_there, token)
+        _describe_in_table(out[_AT.lasting_probability :], lasting_ids, lasting, token)
+        _describe_in_table(out[_AT.recent_probability :], recent_ids, recent, token)
         for skip in range(LONGEST_SKIP, -1, -1):
             edge = source_edge(cursor, request, skip)
             if edge != NONE and request.rows[edge, TOKEN] == token:
-                out[_COPY], out[_COPY + 1] = skip == 0, skip
-        out[_COPY + 2], out[_COPY + 3] = cursor.copied, cursor.since_copy
-        out[_PLACE], out[_PLACE + 1] = depth, generated + depth
-        out[_PLACE + 2] = 0 if depth else _PERCENT * tables.confidence[0]
-        _describe_classes(out[_PARENT:], tables.token_classes, cursor.token)
-        _describe_classes(out[_OWN:], tables.token_classes, token)
+                out[_AT.resumes], out[_AT.resumes_later] = skip == 0, skip
+        out[_AT.copied], out[_AT.since_copy] = cursor.copied, cursor.since_copy
+        out[_AT.depth], out[_AT.generated_length] = depth, generated + depth
+        out[_AT.confidence] = 0 if depth else _PERCENT * view.confidence
+        _describe_classes(out[_AT.parent_whitespace :], view.token_classes, cursor.token)
+        _describe_classes(out[_AT.own_whitespace :], view.token_classes, token)
     return count
-
-
-@kernel
-def _blend(ids: Ints, probabilities: Floats, new_ids: Ints, new: Floats, weight: float) -> None:
-    for rank in range(len(ids)):
-        probabilities[rank] *= 1 - weight
-    for place in range(len(new_ids)):
-        slot = 0
-        for rank in range(len(ids)):
-            if ids[rank] == new_ids[place] and probabilities[rank] > 0:
-                slot = rank
-                break
-            if probabilities[rank] < probabilities[slot]:
-                slot = rank
-        added = np.float32(weight * new[place])
-        if ids[slot] == new_ids[place]:
-            probabilities[slot] += added
-        elif added > probabilities[slot]:
-            ids[slot], probabilities[slot] = new_ids[place], added
-
-
-@kernel
-def record_predictions(
-    table_ids: Ints, table: Floats, tokens: Ints, ids: Ints, probabilities: Floats, weights: Floats
-) -> None:
-    """Mix a row of predictions into each token's. An empty row takes the new one whole."""
-    for row in range(len(tokens)):
-        known, total = table[tokens[row]], 0.0
-        for probability in known:
-            total += probability
-        weight = weights[row] if total else 1.0
-        _blend(table_ids[tokens[row]], known, ids[row], probabilities[row], weight)

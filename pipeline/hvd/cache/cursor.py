@@ -1,6 +1,6 @@
 """Where a text stands in both indexes, and how well each has foretold it.
 
-The committed text has a cursor, and so has each node of a draft, whose tokens are in no index.
+The committed text has such a match cursor, and so has each node of a draft.
 """
 
 import numpy as np

@@ -1,7 +1,9 @@
 """The predictor's inputs: the four groups of the paper's Table 9."""
 
 import string
+from collections import namedtuple
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,8 +40,14 @@ FEATURE_GROUPS = {
     ),
 }
 FEATURE_NAMES = tuple(name for group in FEATURE_GROUPS.values() for name in group)
-_FIRST = FEATURE_NAMES.index("first_whitespace")
-_SHARE = FEATURE_NAMES.index("share_whitespace")
+
+
+def named_columns(names: Sequence[str]) -> Any:
+    """Each name's column, as constants that a kernel can read."""
+    return namedtuple("Columns", names)(*range(len(names)))
+
+
+COLUMN = named_columns(FEATURE_NAMES)
 
 
 def classify_tokens(texts: Sequence[str]) -> TokenClasses:
@@ -61,7 +69,7 @@ def _class_bits(text: str) -> int:
 
 @kernel
 def write_features(out: Floats, state: Record, token_classes: TokenClasses) -> None:
-    """Fill `out` in the order of FEATURE_NAMES. Every feature is at least 0."""
+    """Every feature is at least 0."""
     draft, history = state.draft, state.history
     recent = max(1, min(history.cycles, WINDOW))
     selected = accepted = 0
@@ -69,31 +77,31 @@ def write_features(out: Floats, state: Record, token_classes: TokenClasses) -> N
         selected += history.selected[cycle]
         accepted += history.accepted[cycle]
 
-    out[0] = draft.score
-    out[1] = draft.match_length
-    out[2] = draft.length
-    out[3] = draft.match_count
-    out[4] = state.longest_match
-    out[5] = draft.from_request
+    out[COLUMN.suffix_score] = draft.score
+    out[COLUMN.match_length] = draft.match_length
+    out[COLUMN.draft_length] = draft.length
+    out[COLUMN.match_count] = draft.match_count
+    out[COLUMN.longest_match] = state.longest_match
+    out[COLUMN.from_request] = draft.from_request
 
-    out[6] = state.prompt_length
-    out[7] = state.generated
-    out[8] = state.generated / (state.prompt_length + state.generated)
+    out[COLUMN.prompt_length] = state.prompt_length
+    out[COLUMN.generated_length] = state.generated
+    out[COLUMN.relative_position] = state.generated / (state.prompt_length + state.generated)
 
-    out[9] = selected / recent
-    out[10] = accepted / recent
-    out[11] = history.accepted[(history.cycles + WINDOW - 1) % WINDOW]
-    out[12] = history.open_accepted
-    out[13] = history.hit_streak
-    out[14] = history.hit_rate
+    out[COLUMN.recent_selection_rate] = selected / recent
+    out[COLUMN.recent_mean_accepted] = accepted / recent
+    out[COLUMN.last_accepted] = history.accepted[(history.cycles + WINDOW - 1) % WINDOW]
+    out[COLUMN.open_accepted] = history.open_accepted
+    out[COLUMN.hit_streak] = history.hit_streak
+    out[COLUMN.hit_rate] = history.hit_rate
 
     for bit in range(CLASSES):
-        out[_FIRST + bit] = out[_SHARE + bit] = 0
+        out[COLUMN.first_whitespace + bit] = out[COLUMN.share_whitespace + bit] = 0
     for position in range(draft.length):
         token = draft.tokens[position]
         bits = token_classes[token] if token < len(token_classes) else 0
         for bit in range(CLASSES):
             if bits >> bit & 1:
-                out[_SHARE + bit] += 1 / draft.length
+                out[COLUMN.share_whitespace + bit] += 1 / draft.length
                 if position == 0:
-                    out[_FIRST + bit] = 1
+                    out[COLUMN.first_whitespace + bit] = 1

@@ -112,11 +112,6 @@ def advance(
 
 
 @kernel
-def describe(states: Record, token_classes: TokenClasses, features: Floats) -> None:
-    write_features(features, states[0], token_classes)
-
-
-@kernel
 def replay(
     states: Record,
     request: Automaton,
@@ -130,7 +125,7 @@ def replay(
     """Before each token of `output`, record the features and how much of the draft comes true."""
     draft = states[0].draft
     for position in range(len(output)):
-        describe(states, token_classes, features[position])
+        write_features(features[position], states[0], token_classes)
         most = min(draft.length, len(output) - position)
         length = 0
         while length < most and draft.tokens[length] == output[position + length]:

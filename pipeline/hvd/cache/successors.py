@@ -6,6 +6,9 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from hvd.base.jit import kernel
+from hvd.cache.automaton import Ints
+from hvd.cache.features import Floats
 from hvd.native.logits import TOP_TOKENS
 
 
@@ -26,3 +29,35 @@ class Successors(NamedTuple):
         """Where a token repeats, its last row stays."""
         self.ids[tokens, : ids.shape[1]] = ids
         self.probabilities[tokens, : ids.shape[1]] = probabilities
+
+
+@kernel
+def _blend(ids: Ints, probabilities: Floats, new_ids: Ints, new: Floats, weight: float) -> None:
+    for rank in range(len(ids)):
+        probabilities[rank] *= 1 - weight
+    for place in range(len(new_ids)):
+        slot = 0
+        for rank in range(len(ids)):
+            if ids[rank] == new_ids[place] and probabilities[rank] > 0:
+                slot = rank
+                break
+            if probabilities[rank] < probabilities[slot]:
+                slot = rank
+        added = np.float32(weight * new[place])
+        if ids[slot] == new_ids[place]:
+            probabilities[slot] += added
+        elif added > probabilities[slot]:
+            ids[slot], probabilities[slot] = new_ids[place], added
+
+
+@kernel
+def blend_in(
+    table: Successors, tokens: Ints, ids: Ints, probabilities: Floats, weights: Floats
+) -> None:
+    """Mix a row of predictions into each token's. An empty row takes the new one whole."""
+    for row in range(len(tokens)):
+        known, total = table.probabilities[tokens[row]], 0.0
+        for probability in known:
+            total += probability
+        weight = weights[row] if total else 1.0
+        _blend(table.ids[tokens[row]], known, ids[row], probabilities[row], weight)

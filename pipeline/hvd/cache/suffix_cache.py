@@ -43,7 +43,6 @@ class Lookup:
         self, prompt: Tokens, prefix: IndexedPrefix, shared: Index, limits: Limits, writes: bool
     ) -> None:
         self.output: list[int] = []
-        self._prompt_length = len(prompt)
         self._request = prefix.index
         self.shared = shared
         self._writes = writes
@@ -75,17 +74,8 @@ class Lookup:
         return tokens
 
     @property
-    def length(self) -> int:
-        return self._prompt_length + len(self.output)
-
-    @property
     def last_token(self) -> int:
         return int(self.state["cursor"]["token"][0])
-
-    def features(self, token_classes: TokenClasses) -> Floats:
-        features = np.empty(len(FEATURE_NAMES), np.float32)
-        kernels.describe(self.state, token_classes, features)
-        return features
 
     def position(self) -> tuple[Record, Automaton, Automaton, int]:
         """For kernels that read on from here: the state, both indexes, and their depth."""

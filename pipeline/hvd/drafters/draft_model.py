@@ -2,16 +2,28 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any, Self
 
 from torch import Tensor
 
-from hvd.allocation.context import LearnedState
+from hvd.base.errors import HVDError
+from hvd.base.settings import DraftSettings
 from hvd.base.tree import Tree
+from hvd.cache.successors import Successors
 from hvd.drafters.draft_session import DraftModelSession
 from hvd.native.logits import best_tokens
 from hvd.requests.request import Request
 from hvd.targets.interface import Block, Scores
+from hvd.targets.loading import (
+    check_local_weights,
+    count_parameters,
+    load_config,
+    load_model,
+    load_tokenizer,
+    tokenizer_fingerprint,
+)
 from hvd.targets.model import Model
 
 
@@ -23,7 +35,7 @@ class DraftModel:
     least_chance: float = 0.3  # each token costs a pass, which a chain this unlikely won't repay
     taps: Sequence[int] = ()
 
-    def open(self, rows: int, lessons: LearnedState) -> "DraftModelDrafting":
+    def open(self, rows: int, successors: Successors, learns: bool) -> "DraftModelDrafting":
         return DraftModelDrafting(self, rows)
 
 
@@ -87,3 +99,37 @@ def _extend(chain: Chain, logits: Tensor, request: Request) -> None:
     chain.tokens.append(token)
     chain.steps.append(step)
     chain.distributions.append(distribution)
+
+
+@dataclass(frozen=True)
+class DraftModelKind:
+    name: str
+    draft_tokens: int = 5
+
+    @classmethod
+    def read(cls, settings: DraftSettings) -> Self:
+        return cls(str(settings.model), settings.draft_tokens or cls.draft_tokens)
+
+    def check(self, target: Any, tokenizer: Any) -> None:
+        """Where a tokenizer is missing, only the two models' sizes tell."""
+        check_local_weights(self.name)
+        same_tokens = load_config(self.name).get_text_config().vocab_size == target.vocab_size
+        if tokenizer is not None:
+            with suppress(HVDError):
+                theirs = tokenizer_fingerprint(load_tokenizer(self.name))
+                same_tokens = theirs == tokenizer_fingerprint(tokenizer)
+        if not same_tokens:
+            raise HVDError(
+                f"The draft model {self.name} has another tokenizer than the target; "
+                "choose a smaller model of the target's family."
+            )
+
+    def count_parameters(self) -> int:
+        return count_parameters(load_config(self.name))
+
+    def load(self, model: Model, tokenizer: Any) -> DraftModel:
+        self.check(model.config, tokenizer)
+        small = Model(load_model(self.name, model.dtype, str(model.target.device)))
+        if not small.rewinds:
+            raise HVDError(f"{self.name} cannot roll back its state; choose another draft model.")
+        return DraftModel(small, min(small.vocabulary, model.vocabulary), self.draft_tokens)

@@ -1,12 +1,13 @@
 """What the decode loop needs of a drafter."""
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
-from hvd.allocation.context import LearnedState
 from hvd.base.tree import Tree
+from hvd.cache.successors import Successors
 from hvd.requests.request import Request
 from hvd.targets.interface import Block, Scores
+from hvd.targets.model import Model
 
 
 class Drafting(Protocol):
@@ -25,6 +26,18 @@ class Drafting(Protocol):
 class Drafter(Protocol):
     @property
     def taps(self) -> Sequence[int]:
-        """The target's layers whose inputs it reads."""
+        """The target's layers whose inputs it reads. The number of layers names the final state."""
 
-    def open(self, rows: int, lessons: LearnedState) -> Drafting: ...
+    def open(self, rows: int, successors: Successors, learns: bool) -> Drafting:
+        """`successors` are the tenant's, and may be added to if it `learns`."""
+
+
+class DrafterKind(Protocol):
+    """A drafter as its settings and config describe it, before any weights are read."""
+
+    def check(self, target: Any, tokenizer: Any) -> None:
+        """Raises HVDError if it cannot draft for the model of this config."""
+
+    def count_parameters(self) -> int: ...
+
+    def load(self, model: Model, tokenizer: Any) -> Drafter: ...

@@ -3,20 +3,22 @@
 import heapq
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, Self
 
-from hvd.allocation.context import LearnedState
+from hvd.base.settings import DraftSettings
 from hvd.base.tree import Tree
 from hvd.cache.successors import Successors
 from hvd.native.logits import top_tokens
 from hvd.requests.request import Request
 from hvd.targets.interface import Block, Scores
+from hvd.targets.model import Model
 
 # The table remembers another context, so its probabilities are too sure of themselves. Flattening
 # them spends the tree on alternatives before depth.
 _TRUST = 0.55
 _FLATTENING = 0.5
 
-Predictions = Mapping[int, tuple[list[int], list[float]]]  # by the token before
+OwnPredictions = Mapping[int, tuple[list[int], list[float]]]  # by the token before
 
 
 @dataclass(frozen=True)
@@ -24,10 +26,10 @@ class TokenRecycling:
     draft_tokens: int
     taps: Sequence[int] = ()
 
-    def open(self, rows: int, lessons: LearnedState) -> "Recycling":
-        return Recycling(self, lessons.successors, lessons.learns)
+    def open(self, rows: int, successors: Successors, learns: bool) -> "Recycling":
+        return Recycling(self, successors, learns)
 
-    def grow(self, root: int, max_depth: int, table: Successors, own: Predictions) -> Tree:
+    def grow(self, root: int, max_depth: int, table: Successors, own: OwnPredictions) -> Tree:
         """Likeliest node first. A request's `own` predictions come before the table's."""
         drafted, parents, depths, chances = [root], [-1], [0], [1.0]
         candidates: list[tuple[float, int, int]] = []  # minus the path's chance, parent, token
@@ -46,7 +48,7 @@ class TokenRecycling:
             drafted.append(token)
             parents.append(parent)
             depths.append(depths[parent] + 1)
-        return Tree(drafted, parents, "drafter" if len(drafted) > 1 else "none", chances)
+        return Tree(drafted, parents, "recycling" if len(drafted) > 1 else "none", chances)
 
 
 class Recycling:
@@ -76,3 +78,22 @@ class Recycling:
         else:
             predictions = zip(ids.tolist(), probabilities.tolist(), strict=True)
             self._own[row].update(zip(tokens, predictions, strict=True))
+
+
+@dataclass(frozen=True)
+class RecyclingKind:
+    draft_tokens: int | None
+
+    @classmethod
+    def read(cls, settings: DraftSettings) -> Self | None:
+        return None if settings.model else cls(settings.draft_tokens)
+
+    def check(self, target: Any, tokenizer: Any) -> None:
+        """It suits any target."""
+
+    def count_parameters(self) -> int:
+        return 0
+
+    def load(self, model: Model, tokenizer: Any) -> TokenRecycling:
+        # A CPU pays for every verified token; a GPU hardly does.
+        return TokenRecycling(self.draft_tokens or (3 if model.target.device.type == "cpu" else 63))

@@ -1,43 +1,38 @@
-"""Lets threads and streams take turns at one engine."""
+"""Lets threads and streams take turns at one set of models."""
 
 import threading
 from collections import deque
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
 
-from hvd.engine.loop import Passes
+from hvd.engine.loop import Engine
 
 
 class EngineLock:
-    """Passes run, and are closed, only under its lock."""
-
     def __init__(self) -> None:
         self._lock = threading.RLock()  # a caller's processor or criterion may use the decoder too
-        self._paused: set[Passes] = set()  # held here, or the collector could close one unlocked
-        self._abandoned: deque[Passes] = deque()
+        self._abandoned = deque[Engine]()
 
     @contextmanager
     def held(self) -> Iterator[None]:
         with self._lock:
             while self._abandoned:
-                passes = self._abandoned.pop()
-                self._paused.discard(passes)
-                passes.close()
+                engine = self._abandoned.pop()
+                engine.abort(*engine.requests)
             yield
 
-    def run(self, passes: Passes) -> None:
-        """All at once, so that waiting threads hold no keys and values."""
-        with self.held(), closing(passes):
-            deque(passes, maxlen=0)
+    def run(self, engine: Engine) -> None:
+        """All steps at once, so that waiting threads hold no keys and values."""
+        with self.held():
+            deque(self.steps(engine), maxlen=0)
 
-    def step_through(self, passes: Passes) -> Passes:
-        """Others may run between two passes, so a stream that nobody reads blocks nothing."""
-        self._paused.add(passes)
+    def steps(self, engine: Engine) -> Generator[None, None, None]:
+        """Others may run between two steps, so a stream that nobody reads blocks nothing."""
         try:
-            while True:
+            while not engine.is_idle:
                 with self.held():
-                    if next(passes, StopIteration) is StopIteration:
-                        return
+                    engine.step()
                 yield
         finally:
-            self._abandoned.append(passes)  # this may run in any thread, at any time
+            if not engine.is_idle:  # the collector may run this in any thread, without the lock
+                self._abandoned.append(engine)

@@ -1,186 +1,139 @@
-"""The one decode loop: propose, allocate, verify, commit."""
+"""The one decode loop. Every way of generating calls `add`, `step` and `abort`."""
 
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
-from functools import cached_property
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from hvd.allocation.costs import PassCosts, pass_costs
-from hvd.base.settings import CacheSettings, DraftSettings
+from hvd.allocation.context import DraftContext
+from hvd.allocation.policy import Policy
 from hvd.base.tree import Tree
-from hvd.bundle.manifest import WarmCache
-from hvd.bundle.predictor import Predictor
-from hvd.cache.successors import Successors
-from hvd.drafters.interface import Drafter
-from hvd.drafters.kinds import make_drafter, make_verifier
-from hvd.drafters.recycling import TokenRecycling
-from hvd.engine.last_turn import Turn
-from hvd.engine.methods import DrafterName, Policy
+from hvd.engine.last_turn import Sessions
+from hvd.engine.runtime import Runtime
 from hvd.engine.tenant import Tenant
-from hvd.native.logits import best_tokens
+from hvd.native.logits import top_tokens
 from hvd.requests.request import Cycle, Request
-from hvd.requests.rules import FinishReason
-from hvd.targets.interface import Block, Drafts
-from hvd.targets.model import Model
+from hvd.targets.interface import Block, Drafts, Scores
 
 _FIRST_OUTPUT_ROOM = 256
 
-# Is shown the logits that chose each cycle's tokens.
-Witness = Callable[[Request, Tensor], None]
-Passes = Generator[None, None, None]
-
 
 class Engine:
-    """A target and its drafters. It learns nothing from requests, so tenants can share one."""
+    """Decodes up to `rows` requests in each pass. More may be added between any two steps."""
 
-    def __init__(
-        self,
-        model: Model,
-        tokenizer: Any = None,
-        predictor: Predictor | None = None,
-        drafter: DraftSettings | None = None,
-    ) -> None:
-        self.model = model
-        self.tokenizer = tokenizer
-        self._predictor = predictor
-        self.cache_settings = CacheSettings()
-        self.warm = WarmCache([], Successors.empty(model.vocabulary))
-        if predictor:
-            predictor.check_tokens(model.vocabulary, tokenizer)
-            bundle = predictor.bundle
-            self.cache_settings, drafter = bundle.manifest.cache, drafter or bundle.drafter()
-            self.warm = bundle.warm_cache(model.vocabulary)
-        self.fallback = make_drafter(drafter or DraftSettings(), model, tokenizer)
+    def __init__(self, runtime: Runtime, policy: Policy, tenant: Tenant, rows: int = 1) -> None:
+        self._target = target = runtime.model.target
+        self._runtime, self._tenant = runtime, tenant
+        self._policy = Policy() if target.drafts == Drafts.NONE else policy
+        self._rows = rows if target.batches else 1
+        self._waiting = deque[Request]()
+        self._running: dict[int, Request] = {}  # by row
+        self._contexts: dict[int, DraftContext] = {}
+        self._sessions: Sessions | None = None  # while any request runs
+        self._has_drafted: set[int] = set()  # rows whose prompt the drafter has read
+        self._drafting_seconds = 0.0
 
-    @cached_property
-    def costs(self) -> PassCosts:
-        return pass_costs(self.model)
+    @property
+    def requests(self) -> list[Request]:
+        """Those that have neither finished nor been aborted."""
+        return [*self._running.values(), *self._waiting]
 
-    @cached_property
-    def allocator(self) -> Drafter:
-        assert self._predictor
-        branches = self.model.target.drafts == Drafts.TREES
-        # Token Recycling's table is among the candidates anyway.
-        helper = None if isinstance(self.fallback, TokenRecycling) else self.fallback
-        return self._predictor.allocator(self.costs, branches, helper)
+    @property
+    def is_idle(self) -> bool:
+        return not self._running and not self._waiting
 
-    @cached_property
-    def verifier(self) -> Drafter:
-        profile = self._predictor.bundle.manifest.sv if self._predictor else None
-        assert profile
-        return make_verifier(profile, self.model, self.tokenizer, self.costs)
-
-    def drafter(self, name: DrafterName | None) -> Drafter | None:
-        """Made when first needed, since that may load and time models."""
-        return getattr(self, name) if name else None
-
-    def new_memory(self, learns: bool = True) -> Tenant:
-        return Tenant.of(self.cache_settings, self.warm, learns)
+    def add(self, *requests: Request) -> None:
+        self._waiting.extend(requests)
 
     @torch.inference_mode()
-    def decode(
-        self,
-        requests: Sequence[Request],
-        policy: Policy,
-        memory: Tenant,
-        rows: int = 1,
-        witness: Witness | None = None,
-    ) -> Passes:
-        """Adds cycles to the requests, `rows` of them at a time, and yields after each pass."""
-        started, target = time.perf_counter(), self.model.target
-        if target.drafts == Drafts.NONE:
-            policy = Policy()
-        rows = min(rows, len(requests)) if target.batches else 1
-        turn, shared = self._begin(requests, policy, memory, rows)
-        session, drafting, _ = turn
-        waiting, running = deque(requests), dict[int, Request]()
-        try:
-            while waiting or running:
-                for row in (row for row in range(rows) if waiting and row not in running):
-                    request = running[row] = waiting.popleft()
-                    if policy.uses_cache:
-                        request.lookup = memory.cache.open(request.tokens)
-                    session.restart(row, shared)
-                    if drafting:
-                        drafting.start(row, session.lengths[row])
+    def step(self) -> dict[Request, Tensor]:
+        """One pass, which adds a cycle to each running request. Returns their trees' logits."""
+        if self.is_idle:
+            return {}
+        started, sessions = time.perf_counter(), self._admit()
+        propose = self._propose if sessions.drafting else None
+        trees = self._policy.plan(self._contexts, propose, lambda: self._runtime.costs)  # allocate
+        blocks = {
+            row: Block(request.tokens[sessions.target.lengths[row] : -1], trees[row])
+            for row, request in sorted(self._running.items())
+        }
+        scores = sessions.target.verify(blocks)
+        cycles = {row: self._commit(row, blocks[row], scores[row], sessions) for row in blocks}
+        logits = {self._running[row]: scores[row].logits for row in blocks}
+        self._record(cycles, time.perf_counter() - started, sessions)
+        return logits
 
-                trees = policy.allocate(running, drafting, lambda: self.costs)
-                if target.drafts == Drafts.CHAINS:
-                    trees = {row: tree.first_chain() for row, tree in trees.items()}
+    def abort(self, *requests: Request) -> None:
+        """Their tokens so far stay with them. One that has ended is ignored."""
+        aborted = set(requests)
+        self._waiting = deque(request for request in self._waiting if request not in aborted)
+        for row in [row for row, request in self._running.items() if request in aborted]:
+            self._release(row)
 
-                blocks = {
-                    row: Block(running[row].tokens[session.lengths[row] : -1], trees[row])
-                    for row in sorted(running)
-                }
-                outcomes = {}
-                for row, scores in session.verify(blocks).items():
-                    request = running[row]
-                    path, _ = outcomes[row] = accept(trees[row], scores.logits, request)
-                    session.keep(row, path)
-                    if request.lookup:
-                        request.lookup.extend(request.tokens[-len(path) :])
-                    if drafting:
-                        drafting.observe(row, blocks[row], scores, path)
-                    if witness:
-                        witness(request, scores.logits[path])
+    def _admit(self) -> Sessions:
+        sessions, shared = (self._sessions, 0) if self._sessions else self._open_sessions()
+        self._sessions, branches = sessions, self._target.drafts == Drafts.TREES
+        for row in (row for row in range(self._rows) if self._waiting and row not in self._running):
+            request = self._waiting.popleft()
+            rules, uses_cache = request.rules, self._policy.uses_cache
+            how = {"is_sampled": bool(rules.sampler), "branches": branches}
+            self._contexts[row] = self._tenant.open(
+                request.tokens, rules.max_length, uses_cache, **how
+            )
+            self._running[row] = request
+            sessions.target.restart(row, shared)
+            if sessions.drafting:
+                sessions.drafting.start(row, sessions.target.lengths[row])
+        return sessions
 
-                seconds = time.perf_counter() - started
-                for row, (path, finish_reason) in outcomes.items():
-                    _record(running[row], trees[row], path, seconds, finish_reason)
-                    if finish_reason:
-                        _close(running.pop(row), memory)
-                if not running and len(requests) == 1 and memory.learns:
-                    memory.last_turn.keep(target, turn, requests[0].tokens)
-                yield
-                started = time.perf_counter()
-        finally:
-            for request in running.values():
-                _close(request, memory)
+    def _open_sessions(self) -> tuple[Sessions, int]:
+        """Also returns how many of a lone request's tokens they have seen in its last turn."""
+        coming = self._waiting if self._rows > 1 else [self._waiting[0]]
+        expected = max(len(r.tokens) + min(r.room + 1, _FIRST_OUTPUT_ROOM) for r in coming)
+        prompt, role = coming[0].tokens if self._rows == 1 else (), self._policy.drafter
+        if kept := self._tenant.last_turn.resume(self._target, prompt, expected, role):
+            return kept
+        drafter, learned = self._runtime.drafter(role), self._tenant.learned
+        session = self._target.open(self._rows, expected, drafter.taps if drafter else ())
+        drafting = drafter.open(self._rows, learned.successors, learned.learns) if drafter else None
+        return Sessions(session, drafting, role), 0
 
-    def _begin(
-        self, requests: Sequence[Request], policy: Policy, memory: Tenant, rows: int
-    ) -> tuple[Turn, int]:
-        """The sessions, and how many of a lone request's tokens they have seen."""
-        expected = max(len(r.tokens) + min(r.room + 1, _FIRST_OUTPUT_ROOM) for r in requests)
-        prompt = requests[0].tokens if len(requests) == 1 else ()
-        turn, shared = memory.last_turn.resume(self.model.target, prompt, expected, policy.drafter)
-        if turn is None:
-            drafter = self.drafter(policy.drafter)
-            session = self.model.target.open(rows, expected, drafter.taps if drafter else ())
-            drafting = drafter.open(rows, memory.lessons) if drafter else None
-            turn = Turn(session, drafting, policy.drafter)
-        return turn, shared
+    def _propose(self, rows: Sequence[int]) -> tuple[Mapping[int, Tree], float]:
+        """A first draft also reads the prompt, which says nothing of what later ones will cost."""
+        assert self._sessions and self._sessions.drafting
+        started = time.perf_counter()
+        trees = self._sessions.drafting.propose({row: self._running[row] for row in rows})
+        if self._has_drafted.issuperset(rows):
+            self._drafting_seconds = (time.perf_counter() - started) / len(rows)
+        self._has_drafted.update(row for row, tree in trees.items() if len(tree) > 1)
+        return trees, self._drafting_seconds
 
+    def _commit(self, row: int, block: Block, scores: Scores, sessions: Sessions) -> Cycle:
+        request, context, tree = self._running[row], self._contexts[row], block.tree
+        path, finish_reason = request.accept(tree, scores.logits)
+        tokens = request.tokens[-len(path) :]
+        sessions.target.keep(row, path)
+        context.commit(tokens)
+        self._policy.learn(context, tree, path, lambda: top_tokens(scores.logits))
+        if sessions.drafting:
+            sessions.drafting.observe(row, block, scores, path)
+        sources = [tree.source_of(node) for node in path[1:]]
+        return Cycle(tokens, [*sources, "none"], tree.source, len(tree) - 1, finish_reason)
 
-def accept(tree: Tree, logits: Tensor, request: Request) -> tuple[list[int], FinishReason | None]:
-    """Follow the target's choices down the tree, and commit them. Returns the path."""
-    rules, tokens = request.rules, request.tokens
-    best = best_tokens(logits) if rules.is_plain else None
-    path: list[int] = []
-    node: int | None = 0
-    finish_reason = None
-    while node is not None and finish_reason is None:
-        path.append(node)
-        tokens.append(best[node] if best else rules.choose(logits[node], tokens))
-        finish_reason = rules.finish_reason(tokens)
-        node = tree.child(node, tokens[-1])
-    return path, finish_reason
+    def _record(self, cycles: Mapping[int, Cycle], seconds: float, sessions: Sessions) -> None:
+        for row, cycle in cycles.items():
+            request, cycle.seconds = self._running[row], seconds
+            request.cycles.append(cycle)
+            if cycle.finish_reason:
+                self._release(row)
+                if self._rows == 1 and self._tenant.learns:
+                    self._tenant.last_turn.keep(self._target, sessions, request.tokens)
 
-
-def _record(
-    request: Request, tree: Tree, path: list[int], seconds: float, finish: FinishReason | None
-) -> None:
-    sources = [tree.source_of(node) for node in path[1:]]
-    tokens = request.tokens[-len(path) :]
-    cycle = Cycle(tokens, [*sources, "none"], tree.source, len(tree) - 1, seconds, finish)
-    request.cycles.append(cycle)
-
-
-def _close(request: Request, memory: Tenant) -> None:
-    if request.lookup:
-        memory.cache.close(request.lookup)
-        request.lookup = None
+    def _release(self, row: int) -> None:
+        del self._running[row]
+        self._has_drafted.discard(row)
+        self._tenant.close(self._contexts.pop(row))
+        if not self._running:
+            self._sessions = None

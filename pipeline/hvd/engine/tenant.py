@@ -1,33 +1,32 @@
-"""All that a decoder knows of earlier text. One user's must not reach another's timing."""
+"""All that one tenant remembers of earlier text. It must not reach another tenant's timing."""
 
 from copy import deepcopy
-from dataclasses import dataclass, field
-from typing import Self
+from typing import Any
 
-from hvd.allocation.context import LearnedState
+from hvd.allocation.context import DraftContext, LearnedState
 from hvd.base.settings import CacheSettings
-from hvd.bundle.manifest import WarmCache
-from hvd.cache.suffix_cache import SuffixCache
+from hvd.bundle.warm_cache import WarmCache
+from hvd.cache.suffix_cache import SuffixCache, Tokens
 from hvd.engine.last_turn import LastTurn
 
 
-@dataclass(frozen=True)
 class Tenant:
-    cache: SuffixCache
-    lessons: LearnedState
-    last_turn: LastTurn = field(default_factory=LastTurn)
+    def __init__(self, settings: CacheSettings, warm: WarmCache, learns: bool = True) -> None:
+        """It starts from a copy of `warm`."""
+        self.learns = learns
+        self.cache = SuffixCache(settings, warm.outputs, learns)
+        self.learned = LearnedState(deepcopy(warm.successors), learns)
+        self.last_turn = LastTurn()
 
-    @classmethod
-    def of(cls, settings: CacheSettings, warm: WarmCache, learns: bool = True) -> Self:
-        """`warm` is copied."""
-        return cls(
-            SuffixCache(settings, warm.outputs, learns),
-            LearnedState(deepcopy(warm.successors), learns),
-        )
+    def open(self, prompt: Tokens, max_length: int, uses_cache: bool, **how: Any) -> DraftContext:
+        """A tenant that does not learn still lets each request learn for itself."""
+        learned = self.learned if self.learns else LearnedState(self.learned.successors)
+        lookup = self.cache.open(prompt) if uses_cache else None
+        return DraftContext(int(prompt[-1]), len(prompt), max_length, learned, lookup, **how)
 
-    @property
-    def learns(self) -> bool:
-        return self.cache.learns
+    def close(self, context: DraftContext) -> None:
+        if context.lookup:
+            self.cache.close(context.lookup)
 
     def contents(self) -> WarmCache:
-        return WarmCache(list(self.cache.outputs), self.lessons.successors)
+        return WarmCache(list(self.cache.outputs), self.learned.successors)

@@ -1,13 +1,55 @@
-"""Reads the best tokens off rows of logits."""
+"""Reads the likeliest tokens off logits. In torch, that would cost a tenth of a verified token."""
+
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from hvd.base.jit import kernel
 from hvd.native.threads import place
-from hvd.native.top import find_top
+from hvd.native.vectors import WIDTH, any_above, exp, load, read, splat, total
 
 TOP_TOKENS = 8
+
+
+class Predictions(NamedTuple):
+    """The target's likeliest tokens at some positions, best first."""
+
+    ids: NDArray[np.int32]
+    probabilities: NDArray[np.float32]
+
+    def rows(self, which: Any) -> "Predictions":
+        return Predictions(self.ids[which], self.probabilities[which])
+
+
+@kernel
+def find_top(
+    logits: int, vocabulary: int, ids: NDArray[np.int32], best: NDArray[np.float32]
+) -> None:
+    """Fills `ids` and `best` with one row's ids and probabilities. Ties go to the lower id."""
+    last, whole = len(ids) - 1, vocabulary - vocabulary % WIDTH
+    for rank in range(len(ids)):
+        ids[rank], best[rank] = rank, -math.inf
+    for first in range(0, vocabulary, WIDTH):
+        if first == whole or any_above(load(logits + first), splat(best[last])):
+            for token in range(first, min(vocabulary, first + WIDTH)):
+                rank, logit = len(ids), read(logits + token)
+                while rank and logit > best[rank - 1]:
+                    if rank <= last:
+                        ids[rank], best[rank] = ids[rank - 1], best[rank - 1]
+                    rank -= 1
+                if rank <= last:
+                    ids[rank], best[rank] = token, logit
+    highest, sums = best[0], splat(0.0)
+    for first in range(0, whole, WIDTH):
+        sums = sums + exp(load(logits + first) - splat(highest))
+    mass = total(sums)
+    for token in range(whole, vocabulary):
+        mass += math.exp(read(logits + token) - highest)
+    for rank in range(len(ids)):
+        best[rank] = math.exp(best[rank] - highest) / mass
 
 
 def best_tokens(logits: torch.Tensor) -> list[int]:
@@ -16,8 +58,7 @@ def best_tokens(logits: torch.Tensor) -> list[int]:
     return best
 
 
-def top_tokens(logits: torch.Tensor) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
-    """Each row's likeliest ids and their probabilities, best first."""
+def top_tokens(logits: torch.Tensor) -> Predictions:
     rows, vocabulary = logits.shape
     count = min(TOP_TOKENS, vocabulary)
     if logits.is_cpu:
@@ -25,8 +66,8 @@ def top_tokens(logits: torch.Tensor) -> tuple[NDArray[np.int32], NDArray[np.floa
         ids, chances = np.empty((rows, count), np.int32), np.empty((rows, count), np.float32)
         for row in range(rows):
             find_top(place(floats) + row * vocabulary, vocabulary, ids[row], chances[row])
-        return ids, chances
+        return Predictions(ids, chances)
     top = logits.softmax(-1, torch.float32).topk(count)
     # One transfer, so one wait for the device. Float32 holds ids exactly up to 16 million.
     both = torch.stack([top.indices.float(), top.values]).cpu().numpy()
-    return both[0].astype(np.int32), both[1]
+    return Predictions(both[0].astype(np.int32), both[1])

@@ -45,3 +45,6 @@ class Options(Settings):
     @classmethod
     def _from_json(cls, tools: object) -> object:
         return json.loads(tools) if isinstance(tools, str) else tools
+
+
+GREEDY = Options()

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass, field
 
-from hvd.base.tree import Source
-from hvd.cache.suffix_cache import Lookup
+from torch import Tensor
+
+from hvd.base.tree import Source, Tree
+from hvd.native.logits import best_tokens
 from hvd.requests.rules import FinishReason, Rules
 
 
-@dataclass(frozen=True)
+@dataclass
 class Cycle:
     """A request's share of one pass of the target."""
 
@@ -15,15 +17,14 @@ class Cycle:
     sources: list[Source]  # of each of those
     source: Source
     drafted: int
-    seconds: float  # of the whole pass, with its drafting
     finish_reason: FinishReason | None
+    seconds: float = 0.0  # of the whole pass, with its drafting
 
 
 @dataclass(eq=False)
 class Request:
     tokens: list[int]  # the prompt, then all that is committed
     rules: Rules
-    lookup: Lookup | None = None  # while it runs, if the method reads the cache
     cycles: list[Cycle] = field(default_factory=list)
 
     @property
@@ -34,3 +35,21 @@ class Request:
     @property
     def output(self) -> list[int]:
         return [token for cycle in self.cycles for token in cycle.tokens]
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        return self.cycles[-1].finish_reason if self.cycles else None
+
+    def accept(self, tree: Tree, logits: Tensor) -> tuple[list[int], FinishReason | None]:
+        """Follow the target's choices down the tree, and append them. Returns the path."""
+        rules, tokens = self.rules, self.tokens
+        best = best_tokens(logits) if rules.is_plain else None
+        path: list[int] = []
+        node: int | None = 0
+        finish_reason = None
+        while node is not None and finish_reason is None:
+            path.append(node)
+            tokens.append(best[node] if best else rules.choose(logits[node], tokens))
+            finish_reason = rules.finish_reason(tokens)
+            node = tree.child(node, tokens[-1])
+        return path, finish_reason

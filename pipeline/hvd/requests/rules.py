@@ -1,32 +1,23 @@
 """Which token the target chooses, and when it stops."""
 
+import copy
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from transformers.generation import logits_process as stock
+from transformers import GenerationMixin, PreTrainedConfig
 
-from hvd.base.errors import HVDError
+from hvd.base.errors import HVDError, first_line
 from hvd.requests.options import Options
-from hvd.requests.sampling import Sampler
+from hvd.requests.sampling import Sampler, fresh_seed
 
 FinishReason = Literal["stop", "length"]
 Processor = Callable[[Any, Any], Any]  # as transformers': ids and scores, for a batch of one
 
 # Settings that change the output and are not honoured, with the values that turn them off.
-_REFUSED = {
-    "num_beams": 1,
-    "guidance_scale": 1,
-    "penalty_alpha": 0,
-    "encoder_repetition_penalty": 1,
-    "encoder_no_repeat_ngram_size": 0,
-    "forced_bos_token_id": None,
-    "forced_eos_token_id": None,
-    "exponential_decay_length_penalty": None,
-    "watermarking_config": None,
-}
+_REFUSED = {"num_beams": 1, "guidance_scale": 1, "penalty_alpha": 0}
 _LEAST_TEMPERATURE = 1e-5  # below it, logits could overflow, and sampling is all but greedy
 
 
@@ -39,6 +30,7 @@ class Rules:
     processors: Sequence[Processor] = ()
     sampler: Sampler | None = None
     stops: Sequence[Callable[[Sequence[int]], bool]] = ()  # of all tokens so far
+    stop_strings: Sequence[str] = ()  # for whoever has a tokenizer to turn into a stop
 
     @property
     def is_plain(self) -> bool:
@@ -65,50 +57,34 @@ class Rules:
 
 
 def configured_rules(
-    config: Any, prompt_length: int, max_length: int, device: torch.device
+    config: Any, options: Options, prompt: Tensor, max_length: int, logit_count: int
 ) -> Rules:
-    """A model's generation config, as greedy."""
+    """As `generate` reads the model's generation config. The options decide whether to sample."""
     for name, off in _REFUSED.items():
         if getattr(config, name, None) not in (None, off):
             raise HVDError(
                 f"The model's generation config sets {name}, which HVD cannot honour; "
                 f"set generation_config.{name} = None."
             )
-    ends = config.eos_token_id
-    ends = [] if ends is None else torch.as_tensor(ends).flatten().tolist()
-    return Rules(max_length, ends, _processors(config, prompt_length, ends, device))
-
-
-def warpers(options: Options) -> list[Processor]:
-    """None when decoding is greedy."""
-    if (options.temperature or 0) < _LEAST_TEMPERATURE:
-        return []
-    found: list[Processor] = [stock.TemperatureLogitsWarper(options.temperature or 1.0)]
-    if options.top_k:
-        found.append(stock.TopKLogitsWarper(options.top_k))
-    if options.top_p and options.top_p < 1:
-        found.append(stock.TopPLogitsWarper(options.top_p))
-    return found
-
-
-def _processors(config: Any, prompt_length: int, ends: list[int], device: Any) -> list[Any]:
-    """In the order that `generate` applies them."""
-    processors: list[Any] = []
-    if config.sequence_bias:
-        processors.append(stock.SequenceBiasLogitsProcessor(config.sequence_bias))
-    if config.repetition_penalty not in (None, 1):
-        processors.append(stock.RepetitionPenaltyLogitsProcessor(config.repetition_penalty))
-    if config.no_repeat_ngram_size:
-        processors.append(stock.NoRepeatNGramLogitsProcessor(config.no_repeat_ngram_size))
-    if config.bad_words_ids:
-        processors.append(stock.NoBadWordsLogitsProcessor(config.bad_words_ids, ends or None))
-    least = config.min_length
-    if config.min_new_tokens is not None:
-        least = prompt_length + config.min_new_tokens
-    if least and ends:
-        processors.append(stock.MinLengthLogitsProcessor(least, ends, device))
-    if config.suppress_tokens:
-        processors.append(stock.SuppressTokensLogitsProcessor(config.suppress_tokens, device))
-    if tokens := config.begin_suppress_tokens:
-        processors.append(stock.SuppressTokensAtBeginLogitsProcessor(tokens, prompt_length, device))
-    return processors
+    config, device, sampler = copy.copy(config), prompt.device, None
+    ends = torch.as_tensor([] if config.eos_token_id is None else config.eos_token_id).flatten()
+    config._eos_token_tensor, config.max_length = ends.to(device) if len(ends) else None, max_length
+    config.min_length = config.min_length if config.min_new_tokens is None else None
+    config.temperature, config.top_k, config.top_p = (
+        options.temperature,
+        options.top_k,
+        options.top_p,
+    )
+    config.do_sample = (options.temperature or 0) >= _LEAST_TEMPERATURE
+    if config.do_sample:
+        seed = fresh_seed() if options.seed is None else options.seed
+        sampler = Sampler(logit_count, device, config.temperature, seed)
+    builder: Any = GenerationMixin()  # the model itself may be gone
+    builder.config = PreTrainedConfig.from_dict({"vocab_size": logit_count})
+    try:
+        processors = builder._get_logits_processor(config, len(prompt), prompt[None], device=device)
+    except ValueError as error:
+        raise HVDError(f"Bad generation config ({first_line(error)}); correct it.") from error
+    configured = Options.of({"stop": config.stop_strings}).stop
+    stops = [*(options.stop or ()), *(configured or ())]
+    return Rules(max_length, ends.tolist(), processors, sampler, stop_strings=stops)

@@ -1,10 +1,9 @@
 """The server's Prometheus counters. docs/serving.md says how to read them."""
 
-from collections.abc import Sequence
-from itertools import accumulate
-from operator import mul
-
 from prometheus_client import Counter, Gauge
+
+from hvd.allocation.calibrator import Calibrator
+from hvd.base.tree import Tree
 
 _LABELS = ("source", "decoding")
 DRAFTED = Counter("hvd_drafted_tokens", "Draft tokens that the target verified.", _LABELS)
@@ -14,13 +13,12 @@ FAULTS = Counter("hvd_faults", "Steps in which drafting failed.")
 OPEN_REQUESTS = Gauge("hvd_open_requests", "Requests with a state.", multiprocess_mode="livesum")
 
 
-def count_draft(
-    sources: Sequence[str], steps: Sequence[float], accepted: int, is_sampled: bool
-) -> None:
-    chances = list(accumulate(steps, mul))
-    for source in set(sources):
-        places = [place for place, each in enumerate(sources) if each == source]
-        labels = source, "sampled" if is_sampled else "greedy"
-        DRAFTED.labels(*labels).inc(len(places))
-        PREDICTED.labels(*labels).inc(sum(chances[place] for place in places))
-        ACCEPTED.labels(*labels).inc(sum(place < accepted for place in places))
+def count_draft(chain: Tree, accepted: int, is_sampled: bool) -> None:
+    predicted = Calibrator().apply(chain).chances  # uncorrected, or drift would not show
+    sources = {node: chain.source_of(node) for node in range(1, len(chain))}
+    for source in set(sources.values()):
+        nodes = [node for node in sources if sources[node] == source]
+        labels = "eagle3" if source == "drafter" else source, "sampled" if is_sampled else "greedy"
+        DRAFTED.labels(*labels).inc(len(nodes))
+        PREDICTED.labels(*labels).inc(sum(predicted[node] for node in nodes))
+        ACCEPTED.labels(*labels).inc(sum(node <= accepted for node in nodes))

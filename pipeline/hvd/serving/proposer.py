@@ -3,20 +3,23 @@
 import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import cache, partial
 
 import numpy as np
 
-from hvd.allocation.calibrator import Calibration
-from hvd.allocation.paper_rule import Need, Plan, Planner
+from hvd.allocation.context import DraftContext
 from hvd.allocation.step_costs import StepCosts
-from hvd.allocation.tree_allocator import CandidateSources
 from hvd.base.errors import first_line
+from hvd.base.tree import Tree
 from hvd.bundle.predictor import Predictor
+from hvd.cache.suffix_cache import Tokens
+from hvd.engine.methods import make_policy
 from hvd.engine.tenant import Tenant
+from hvd.native.logits import Predictions
 from hvd.serving import counters
-from hvd.serving.head_schedule import Head
-from hvd.serving.step import Row, RunHead, Step
+from hvd.serving.head_schedule import HeadSchedule
+from hvd.serving.step import BatchRow, RunHead, Step
 from hvd.serving.throttle import DraftThrottle
 from hvd.serving.vllm.settings import ServingSettings
 
@@ -24,12 +27,6 @@ log = logging.getLogger("hvd")
 
 # Each has a row of logits, and vLLM sets memory aside for only two rows a request.
 _MOST_DRAFTED_IN_A_STEP = 512
-
-
-@dataclass
-class _Open:
-    sources: CandidateSources
-    plan: Plan | None = None  # made when its lookup last moved
 
 
 class Proposer:
@@ -40,24 +37,25 @@ class Proposer:
         settings: ServingSettings,
         vocabulary: int,
         most_drafted: int,
-        head: Head | None = None,
+        head: HeadSchedule | None = None,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         predictor = Predictor.load(settings.bundle)
-        bundle = predictor.bundle
-        self._memory = Tenant.of(
+        bundle, method = predictor.bundle, settings.method_for(predictor)
+        # Without a head there is nothing to switch to, and the budget alone cuts the cache's draft.
+        threshold = 0.0 if method == "hvd" and not head else None
+        self._policy = replace(make_policy(method, predictor, threshold), cuts="always")
+        self._tenant = Tenant(
             bundle.manifest.cache, bundle.warm_cache(vocabulary), settings.remember
         )
-        self._token_classes = predictor.token_classes
         self._vocabulary = vocabulary
         self._most_drafted = most_drafted
         self._head = head
         self._clock = clock
-        self._planner = Planner(predictor, settings.method_for(predictor), head)
-        self._costs = StepCosts(most_drafted)
+        self._costs = StepCosts()
         self._throttle = DraftThrottle()
-        self._calibrations = {is_sampled: Calibration() for is_sampled in (False, True)}
-        self._open: dict[str, _Open] = {}
+        self._open: dict[str, DraftContext] = {}
+        self._planned: dict[str, Tree] = {}  # since each request last gained a token
         self._unfinished: set[str] = set()
         self._ended = 0.0
 
@@ -65,9 +63,10 @@ class Proposer:
         """These requests have ended or were aborted. Unknown names are ignored."""
         for name in names:
             self._unfinished.discard(name)
-            if request := self._open.pop(name, None):
+            self._planned.pop(name, None)
+            if context := self._open.pop(name, None):
                 try:
-                    self._memory.cache.close(request.sources.lookup)
+                    self._tenant.close(context)
                 except Exception as error:
                     self._report(error)
         counters.OPEN_REQUESTS.set(len(self._open))
@@ -93,26 +92,29 @@ class Proposer:
         return drafts
 
     def _propose(self, step: Step) -> dict[str, list[int]]:
-        started = self._clock()
+        started, head = self._clock(), self._head
         is_usual = self._time_step(step.rows, started)
         rests = self._throttle.take_rest()
         if rests and not any(row.draft for row in step.rows):
             return {}
-        needs = self._take_in(step)
-        if rests or not needs or self._throttle.take_probe():
+        contexts, costs = self._take_in(step), self._costs.curve
+        if rests or not contexts or self._throttle.take_probe():
             return {}
-        plans = self._planner.plan(needs, self._costs.curve)
+        propose = partial(head.propose, contexts) if head else None
+        chains = self._policy.plan(contexts, propose, lambda: costs)
+        if head:
+            head.adjust(chains)
         if is_usual:
-            contexts = [need.sources.lookup.length for need in needs.values()]
-            saved = self._costs.saved_by([plan.chain for plan in plans.values()], contexts)
-            self._throttle.judge(saved, (self._clock() - started) / self._costs.plain(contexts))
-        drafts = {}
-        for index, plan in plans.items():
-            name = step.rows[index].name
-            self._open[name].plan, drafts[name] = plan, list(plan.chain.tokens[1:])
-        return drafts
+            length = sum(context.length for context in contexts.values())
+            plain = costs.of_pass(len(chains), length)
+            expected = sum(sum(chain.chances) for chain in chains.values()) / len(chains)
+            saved = expected - costs.of_pass(sum(map(len, chains.values())), length) / plain
+            self._throttle.judge(saved, (self._clock() - started) / plain)
+        planned = {step.rows[index].name: chain for index, chain in chains.items()}
+        self._planned |= planned
+        return {name: list(chain.tokens[1:]) for name, chain in planned.items()}
 
-    def _time_step(self, rows: Sequence[Row], now: float) -> bool:
+    def _time_step(self, rows: Sequence[BatchRow], now: float) -> bool:
         """Returns whether its times stand for those of the next steps."""
         follows_pause = self._unfinished.isdisjoint(row.name for row in rows)
         self._unfinished.update(row.name for row in rows)
@@ -130,46 +132,38 @@ class Proposer:
             self._head.is_timed = is_usual
         return is_usual
 
-    def _take_in(self, step: Step) -> dict[int, Need]:
-        ids, probabilities = step.predictions()
-        needs, end = {}, 0
+    def _take_in(self, step: Step) -> dict[int, DraftContext]:
+        """Returns the requests that can take a draft, by row."""
+        predictions, contexts, end = cache(step.predictions), {}, 0
         most = min(self._most_drafted, max(1, _MOST_DRAFTED_IN_A_STEP // len(step.rows)))
         for index, row in enumerate(step.rows):
             first, end = end, end + len(row.draft) + 1
-            if not row.gained:
-                continue
-            request = self._open.get(row.name) or self._begin(row)
-            sources, (verified, path) = request.sources, self._settle(request, row)
-            tokens = self._known([row.tokens[-row.gained - 1], *row.draft[:verified]])
-            learns = self._memory.learns
-            sources.observe(tokens, ids[first:end], probabilities[first:end], path, learns)
-            sources.lookup.extend(self._known(row.tokens[sources.lookup.length :]).tolist())
-            if (room := min(row.max_length - len(row.tokens) - 1, most)) > 0:
-                needs[index] = Need(sources, room, self._calibrations[row.is_sampled])
-        return needs
-
-    def _begin(self, row: Row) -> _Open:
-        lookup = self._memory.cache.open(self._known(row.tokens[: -row.gained]))
-        sources = CandidateSources(lookup, self._memory.lessons.successors, self._token_classes)
-        self._open[row.name] = _Open(sources)
+            if row.gained:
+                context = self._commit(row, predictions, slice(first, end))
+                context.max_length = min(row.max_length, context.length + most + 1)
+                if context.room > 0:
+                    contexts[index] = context
         counters.OPEN_REQUESTS.set(len(self._open))
-        return self._open[row.name]
+        return contexts
 
-    def _settle(self, request: _Open, row: Row) -> tuple[int, list[int]]:
-        """How many planned tokens were verified, which may be few or none, and the true path."""
-        plan, request.plan = request.plan, None
-        verified = len(plan.chain.path_along(row.draft)) - 1 if plan else 0
-        accepted = min(row.gained - 1, verified)
-        if plan and verified:
-            steps = plan.steps[:verified]
-            calibration = self._calibrations[row.is_sampled]
-            self._planner.learn(request.sources, calibration, steps, accepted)
-            counters.count_draft(plan.sources[:verified], steps, accepted, row.is_sampled)
-        return verified, list(range(accepted + 1))
+    def _commit(self, row: BatchRow, of_all: Callable[[], Predictions], own: slice) -> DraftContext:
+        """The server may have verified only a part of the planned draft, or none."""
+        if row.name not in self._open:
+            prompt, how = self._known(row.tokens[: -row.gained]), {"is_sampled": row.is_sampled}
+            self._open[row.name] = self._tenant.open(prompt, 0, True, branches=False, **how)
+        context, root = self._open[row.name], self._known([row.tokens[-row.gained - 1]])[0]
+        planned = self._planned.pop(row.name, Tree.chain(root))
+        verified = planned.only(planned.path_along(row.draft))
+        accepted = min(row.gained, len(verified)) - 1
+        context.commit(self._known(row.tokens[context.length :]))
+        self._policy.learn(context, verified, range(accepted + 1), lambda: of_all().rows(own))
+        if len(verified) > 1:
+            counters.count_draft(verified, accepted, row.is_sampled)
+        return context
 
-    def _known(self, tokens: Iterable[int]) -> np.ndarray:
+    def _known(self, tokens: Tokens) -> list[int]:
         """A prompt of embeddings has no true ids, and the kernels check no bounds."""
-        return np.clip(np.array(tokens, np.int32), 0, self._vocabulary - 1)
+        return list(np.clip(tokens, 0, self._vocabulary - 1).tolist())
 
     def _report(self, error: Exception) -> None:
         counters.FAULTS.inc()

@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from hvd.cache.automaton import Ints
-from hvd.cache.features import Floats
+from hvd.native.logits import Predictions
 
 # Runs the EAGLE3 head for so many tokens, and gives each row's tokens and their probabilities.
 # At depth 0, the head only catches up with the step.
 RunHead = Callable[[int], tuple[list[list[int]], list[list[float]]]]
 
 
-class Row(NamedTuple):
+class BatchRow(NamedTuple):
     """One request of the batch."""
 
     name: str
@@ -24,7 +24,7 @@ class Row(NamedTuple):
 
 
 class Step(NamedTuple):
-    rows: Sequence[Row]
+    rows: Sequence[BatchRow]
     # Finds the target's likeliest tokens, and their probabilities, after each row's last old
     # token and after each of its draft tokens.
-    predictions: Callable[[], tuple[Ints, Floats]]
+    predictions: Callable[[], Predictions]

@@ -77,3 +77,15 @@ def loading(what: str, name: str) -> Iterator[None]:
             f"Cannot load the {what} {name} ({first_line(error)}); "
             "check the name or folder, the network, and `hf auth login` for a gated model."
         ) from error
+
+
+def count_parameters(config: Any) -> int:
+    with loading("model", config.name_or_path), torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    return int(model.num_parameters())
+
+
+def check_local_weights(name: str) -> None:
+    folder = Path(name)
+    if folder.is_dir() and not any(f.suffix in (".safetensors", ".bin") for f in folder.iterdir()):
+        raise HVDError(f"The model {name} has no weights; add them, or set traces.source=logged.")

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 
 from hvd.base.errors import HVDError
+from hvd.requests.options import GREEDY, Options
 from hvd.requests.rules import Rules, configured_rules
+from hvd.targets.interface import to_device
 from hvd.targets.lean.model import is_supported
 from hvd.targets.masked import MaskedTarget
 from hvd.targets.select import make_target
@@ -59,10 +61,11 @@ class Model:
             return sys.maxsize
         return context_limit(self.config) + 1 - length
 
-    def rules_for(self, prompt: Sequence[int], max_new_tokens: int) -> Rules:
-        """Greedy, under the model's generation config."""
-        longest = self.longest(prompt, max_new_tokens)
-        return configured_rules(self.generation_config, len(prompt), longest, self.target.device)
+    def rules_for(
+        self, prompt: Sequence[int], max_new_tokens: int, options: Options = GREEDY
+    ) -> Rules:
+        longest, ids = self.longest(prompt, max_new_tokens), to_device(prompt, self.target.device)
+        return configured_rules(self.generation_config, options, ids, longest, self.logit_count)
 
     def longest(self, prompt: Sequence[int], max_new_tokens: int) -> int:
         """Checks the request, and returns the length at which it ends."""

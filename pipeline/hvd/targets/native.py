@@ -111,7 +111,10 @@ class NativeTarget:
         }
         job = np.array(tuple(fields[name] for name in JOB.names or ()), JOB)
         on_all_threads(forward.work, job, threads)
-        return hidden.add_(tensors["wide"][: hidden.numel()].view_as(hidden)), tensors["tapped"]
+        hidden.add_(tensors["wide"][: hidden.numel()].view_as(hidden))
+        if (final := len(self._layers)) in taps:
+            tensors["tapped"].chunk(len(taps), 1)[taps.index(final)][:] = model.final_state(hidden)
+        return hidden, tensors["tapped"]
 
     def _describe(self, blocks: Sequence[tuple[Block, int, Tensor]]) -> tuple[np.ndarray, ...]:
         group, panel = self.model.heads // self.model.kv_heads, 2 * self._lanes

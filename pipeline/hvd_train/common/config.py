@@ -14,8 +14,13 @@ from pydantic import (
     model_validator,
 )
 
-from hvd.base.settings import CacheSettings, CompanionSettings, DraftSettings, Settings
-from hvd.engine.methods import PAPER_THRESHOLD
+from hvd.base.settings import (
+    PAPER_THRESHOLD,
+    CacheSettings,
+    CompanionSettings,
+    DraftSettings,
+    Settings,
+)
 from hvd_train.common.workload import Workload
 
 Share = Annotated[float, Field(gt=0, lt=1)]

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from hvd.cache.automaton import Ints
+from hvd.native.logits import Predictions
 from hvd_train.common.config import Split
 from hvd_train.common.tables import PROMPTS, TRACES, arrays, shards
 
@@ -15,7 +16,7 @@ _LEAST_SAMPLED, _MOST_SAMPLED = 8, 1024  # traces; one long one must not use up 
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class PromptRow:
     """A row of the prompts table. The turns of a conversation follow one another."""
 
     id: str
@@ -32,20 +33,20 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class Trace:
-    request: Request
+    request: PromptRow
     output: Ints
     was_cut: bool  # by the length limit, so what would have followed is unknown
 
 
-def read_requests(output: Path) -> list[Request]:
-    requests: list[Request] = []
+def read_requests(output: Path) -> list[PromptRow]:
+    requests: list[PromptRow] = []
     for path in shards(output / "prompts"):
         table = PROMPTS.read(path)
         columns = [
             arrays(table[name]) if name.endswith("_ids") else table[name].to_pylist()
             for name in PROMPTS.schema.names
         ]
-        requests += map(Request, *columns)
+        requests += map(PromptRow, *columns)
     return requests
 
 
@@ -60,7 +61,7 @@ def read_traces(output: Path) -> list[Trace]:
     return [Trace(request, *found[request.id]) for request in read_requests(output)]
 
 
-def whole_prompts(requests: Iterable[Request]) -> Iterator[Ints]:
+def whole_prompts(requests: Iterable[PromptRow]) -> Iterator[Ints]:
     """`requests` must hold each conversation's turns in order, from its first."""
     prompt = np.empty(0, np.int32)
     for request in requests:
@@ -71,14 +72,18 @@ def whole_prompts(requests: Iterable[Request]) -> Iterator[Ints]:
 def sample_traces(
     traces: list[Trace], split: Split, per_workload: int
 ) -> list[tuple[Trace, list[int]]]:
-    """Distinct prompts of a split, with their traces. The workloads take turns."""
+    """Distinct prompts of a split, each with a trace that stands alone. Workloads take turns."""
     inside = [trace for trace in traces if trace.request.split == split]
     taken: dict[str, dict[bytes, tuple[Trace, list[int]]]] = {}
     prompts = whole_prompts(trace.request for trace in inside)
     for trace, prompt in zip(inside, prompts, strict=True):
         same_workload = taken.setdefault(trace.request.workload, {})
         if len(same_workload) < per_workload:
-            same_workload.setdefault(prompt.tobytes(), (trace, prompt.tolist()))
+            row = trace.request
+            alone = replace(row, conversation=row.id, turn=0, shared_prefix=0, prompt_ids=prompt)
+            same_workload.setdefault(
+                prompt.tobytes(), (replace(trace, request=alone), prompt.tolist())
+            )
     rounds = zip_longest(*(found.values() for found in taken.values()))
     return [sample for samples in rounds for sample in samples if sample]
 
@@ -94,3 +99,17 @@ def sample_tokens(traces: list[Trace], split: Split, tokens: int) -> list[tuple[
         samples.append((replace(trace, output=trace.output[:each]), prompt))
         tokens -= min(each, len(trace.output))
     return samples
+
+
+def read_predictions(output: Path, traces: Iterable[Trace]) -> dict[str, Predictions]:
+    """The target's likeliest tokens along each trace, by id. Logs and servers give none."""
+    found, wanted = {}, {trace.request.id for trace in traces}
+    for path in shards(output / "traces"):
+        table = TRACES.read(path, ["id", "top_ids", "top_probs"]).drop_null()
+        for row, name in enumerate(table["id"].to_pylist()):
+            if name in wanted:
+                lists = (table[column][row].values for column in ("top_ids", "top_probs"))
+                found[name] = Predictions(
+                    *(np.array(rows.flatten()).reshape(len(rows), -1) for rows in lists)
+                )
+    return found

@@ -1,6 +1,5 @@
 """Atomic folders, and digests. Work in progress has a name that starts with a dot."""
 
-import hashlib
 import json
 import shutil
 from collections.abc import Iterator
@@ -9,8 +8,9 @@ from pathlib import Path
 
 from pydantic_core import to_jsonable_python
 
-from hvd.base.files import atomic_file, flush, partial_name
-from hvd.bundle.manifest import file_digest
+from hvd.base.files import atomic_file, digest, file_digest, flush, partial_name
+
+INTERNAL = ".hvd"  # in the output folder: stamps, the lock and retired traces
 
 
 @contextmanager
@@ -51,11 +51,6 @@ def write_json(path: Path, value: object) -> None:
 
 def files_in(folder: Path) -> list[Path]:
     return sorted(path for path in folder.rglob("[!.]*") if path.is_file())
-
-
-def digest(value: object) -> str:
-    """Of anything that pydantic can turn into JSON."""
-    return hashlib.sha256(json.dumps(to_jsonable_python(value)).encode()).hexdigest()
 
 
 def folder_digest(folder: Path) -> str:

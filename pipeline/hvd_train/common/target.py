@@ -6,7 +6,7 @@ from typing import Any
 
 import transformers
 
-from hvd.bundle.manifest import file_digest
+from hvd.base.files import digest, file_digest
 from hvd.targets.loading import (
     load_config,
     load_model,
@@ -15,7 +15,6 @@ from hvd.targets.loading import (
     tokenizer_fingerprint,
 )
 from hvd_train.common.config import TargetConfig
-from hvd_train.common.files import digest
 
 _MODEL_FILES = ("config.json", "generation_config.json", "*.safetensors", "*.bin")
 

@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
-from unittest.mock import patch
 
 from hvd.base.errors import HVDError, first_line
 from hvd_train.common.config import RayConfig
@@ -88,6 +87,7 @@ def _cluster(config: RayConfig) -> Iterator[Any]:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on any system, this means loopback
     try:
         import ray
+        from ray._private.node import Node
     except ImportError as error:
         raise HVDError(
             "The config asks for Ray; install it with `pip install '.[ray]'`."
@@ -95,11 +95,11 @@ def _cluster(config: RayConfig) -> Iterator[Any]:
     options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
     if config.address is None:
         options |= {"include_dashboard": False, "num_cpus": max(config.workers or 1, _cores())}
+    # Even with the dashboard and usage statistics off, Ray's API server asks the cloud providers'
+    # metadata addresses where it runs. Nothing here needs that server, and no option turns it off.
+    Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
     try:
-        # Even with the dashboard and usage statistics off, Ray's API server asks the cloud
-        # providers' metadata addresses where it runs. Nothing here needs that server.
-        with patch("ray._private.node.Node.start_api_server"):
-            ray.init(config.address or "local", **options)
+        ray.init(config.address or "local", **options)
     except (ConnectionError, RuntimeError, ValueError) as error:
         raise HVDError(f"Cannot start Ray ({first_line(error)}); check ray.address.") from error
     try:

@@ -16,7 +16,7 @@ _COLUMNS = {
     "cycles_per_1k": ("cycles/1K", "{:.0f}"),
     "ms_per_cycle": ("ms/cycle", "{:.1f}"),
     "mean_accepted": ("accepted", "{:.2f}"),
-    "cache_share": ("cache", "{:.0%}"),
+    "cache_token_share": ("cache tokens", "{:.0%}"),
     "identical_to_greedy": ("identical", "{:.0%}"),
 }
 

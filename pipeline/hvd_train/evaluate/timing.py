@@ -2,26 +2,30 @@
 
 import copy
 import json
-from collections import Counter, deque
-from collections.abc import Mapping
+from collections import Counter
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from hvd.allocation.policy import Policy
+from hvd.base.files import digest
 from hvd.base.machine import describe_machine
+from hvd.base.settings import PAPER_THRESHOLD
+from hvd.base.source_code import code_digest
 from hvd.bundle.predictor import Predictor
 from hvd.engine.loop import Engine
-from hvd.engine.methods import Policy
+from hvd.engine.methods import make_policy
+from hvd.engine.runtime import Runtime
 from hvd.engine.tenant import Tenant
 from hvd.requests.request import Request
-from hvd.requests.results import Result, result_of
+from hvd.requests.results import result_of
 from hvd.targets.lean.fixed import FixedTarget
 from hvd.targets.loading import pick_device
 from hvd.targets.model import Model
 from hvd_train.common.config import Config
 from hvd_train.common.corpus import Trace
-from hvd_train.common.files import digest, write_json
+from hvd_train.common.files import write_json
 from hvd_train.common.progress import progress
 from hvd_train.common.target import model_identity, stock_model, target_tokenizer
 from hvd_train.evaluate.exactness import Exactness
@@ -29,29 +33,32 @@ from hvd_train.evaluate.exactness import Exactness
 RECORD_VERSION = 2
 _WARM_UP_TOKENS = 16
 
-Record = dict[str, Any]  # one prompt's runs
+Timing = dict[str, Any]  # one prompt's runs
 
 
 def machine(device_name: str) -> dict[str, Any]:
     return describe_machine(pick_device(device_name))
 
 
+def policies(predictor: Predictor) -> dict[str, Policy]:
+    """The paper's five methods at their tuned thresholds, the bundle's others, and tau = 6."""
+    methods = ("greedy", "drafter", "suffix", "frequency_hybrid", *predictor.methods)
+    tuned = {method: make_policy(method, predictor) for method in methods}
+    return {**tuned, "hvd_tau6": make_policy("hvd", predictor, PAPER_THRESHOLD)}
+
+
 def run_request(
-    engine: Engine, prompt: list[int], most: int, policy: Policy, memory: Tenant
-) -> Result:
-    return result_of(_decode(engine, prompt, most, policy, memory))
-
-
-def _decode(
-    engine: Engine, prompt: list[int], most: int, policy: Policy, memory: Tenant
+    runtime: Runtime, prompt: list[int], most: int, policy: Policy, tenant: Tenant
 ) -> Request:
-    """Greedy, on a copy of `memory`. Copying is not part of the cycles' seconds."""
-    request = Request(list(prompt), engine.model.rules_for(prompt, most))
-    deque(engine.decode([request], policy, copy.deepcopy(memory)), maxlen=0)
+    """Greedy, on a copy of `tenant`. Copying is not part of the cycles' seconds."""
+    engine = Engine(runtime, policy, copy.deepcopy(tenant))
+    engine.add(request := Request(list(prompt), runtime.model.rules_for(prompt, most)))
+    while not engine.is_idle:
+        engine.step()
     return request
 
 
-def _describe(request: Request) -> Record:
+def _describe(request: Request) -> Timing:
     by_source: dict[str, Any] = {}
     for cycle in request.cycles[1:]:  # the first also reads the prompt
         by_source.setdefault(cycle.source, Counter()).update(
@@ -68,24 +75,18 @@ def _describe(request: Request) -> Record:
 class Timer:
     """Records in `folder` are reused if nothing that decides them has changed."""
 
-    def __init__(
-        self, config: Config, predictor: Predictor, policies: Mapping[str, Policy], folder: Path
-    ) -> None:
-        self._config = config
-        self._predictor = predictor
-        self._policies = policies
-        self._folder = folder
-        target = config.target
+    def __init__(self, config: Config, predictor: Predictor, folder: Path) -> None:
+        self._config, self._predictor, self._folder = config, predictor, folder
+        self._policies, target = policies(predictor), config.target
         conditions = [
             predictor.bundle.manifest,
-            {name: policy.threshold for name, policy in policies.items()},
             [model_identity(target.model, target.revision), target.dtype, machine(target.device)],
             config.traces.max_new_tokens,
-            RECORD_VERSION,
+            code_digest(__name__),
         ]
         self._conditions = digest(conditions)[:12]
 
-    def records(self, samples: list[tuple[Trace, list[int]]]) -> list[Record]:
+    def records(self, samples: list[tuple[Trace, list[int]]]) -> list[Timing]:
         records = []
         with progress("evaluate", len(samples)) as advance:
             for number, (trace, prompt) in enumerate(samples):
@@ -103,10 +104,10 @@ class Timer:
             if not path.name.startswith(self._conditions):
                 path.unlink()
 
-    def _kept(self, path: Path) -> Record | None:
+    def _kept(self, path: Path) -> Timing | None:
         """It must also pass today's check of exactness."""
         try:
-            record: Record = json.loads(path.read_bytes())
+            record: Timing = json.loads(path.read_bytes())
         except (FileNotFoundError, ValueError):
             return None
         margin = self._config.evaluate.logit_margin
@@ -115,16 +116,16 @@ class Timer:
         )
         return record if passes else None
 
-    def _time(self, trace: Trace, prompt: list[int], number: int) -> Record:
-        engine, memory, exactness = self._decoder
+    def _time(self, trace: Trace, prompt: list[int], number: int) -> Timing:
+        runtime, tenant, exactness = self._decoder
         names = list(self._policies)
         first = number % len(names)  # no method always runs first
         most = self._config.traces.max_new_tokens
-        if isinstance(target := engine.model.target, FixedTarget):  # no method pays for a capture
-            for taps in ((), engine.fallback.taps):
+        if isinstance(target := runtime.model.target, FixedTarget):  # no method pays for a capture
+            for taps in ((), runtime.fallback.taps):
                 target.capture_all(len(prompt) + most, taps)
         requests = {
-            name: _decode(engine, prompt, most, self._policies[name], memory)
+            name: run_request(runtime, prompt, most, self._policies[name], tenant)
             for name in names[first:] + names[:first]
         }
         outputs = {name: requests[name].output for name in names}
@@ -139,10 +140,10 @@ class Timer:
         }
 
     @cached_property
-    def _decoder(self) -> tuple[Engine, Tenant, Exactness]:
+    def _decoder(self) -> tuple[Runtime, Tenant, Exactness]:
         stock = stock_model(self._config.target)
-        engine = Engine(Model(stock), target_tokenizer(self._config.target), self._predictor)
-        memory = engine.new_memory()
+        runtime = Runtime(Model(stock), target_tokenizer(self._config.target), self._predictor)
+        tenant = runtime.new_tenant()
         for policy in self._policies.values():
-            run_request(engine, [0, 1, 2] * 4, _WARM_UP_TOKENS, policy, memory)
-        return engine, memory, Exactness(stock, engine.model, self._config.evaluate.logit_margin)
+            run_request(runtime, [0, 1, 2] * 4, _WARM_UP_TOKENS, policy, tenant)
+        return runtime, tenant, Exactness(stock, runtime.model, self._config.evaluate.logit_margin)

@@ -1,18 +1,15 @@
 """Checks everything that a run will need before it starts, and names all failures together."""
 
-import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 from hvd.base.errors import HVDError
-from hvd.drafters.eagle3.config import read_head_config
-from hvd.drafters.eagle3.head import weight_shapes
-from hvd.drafters.eagle3.weights import weight_file
-from hvd.drafters.kinds import check_same_tokens
-from hvd.targets.loading import load_config, pick_device
-from hvd_train.common.config import Config
+from hvd.base.settings import DraftSettings
+from hvd.drafters.kinds import find_drafter
+from hvd.targets.loading import check_local_weights, load_config, pick_device
+from hvd_train.common.config import Config, TargetConfig
 from hvd_train.common.target import target_config, target_tokenizer
 from hvd_train.preflight.footprint import GB, Footprint, free_bytes
 from hvd_train.workloads.reading import check_reachable
@@ -47,57 +44,33 @@ def _problems(check: Callable[[], object]) -> list[str]:
 
 
 def _model_problems(config: Config, needs_weights: bool) -> list[str]:
-    target = config.target
-    problems = _problems(partial(load_config, target.model, target.revision))
+    target, drafters = config.target, list[DraftSettings]()
+    problems = _problems(partial(target_config, target))
+    problems = problems or _problems(partial(target_tokenizer, target))
     has_target = not problems
-    if has_target:
-        problems += _problems(partial(target_tokenizer, target))
     problems += _problems(partial(pick_device, target.device))
-    if needs_weights:
-        if not problems:
-            problems += _problems(partial(_check_fit, config))
-        if has_target:
-            problems += _problems(partial(_check_local_weights, target.model))
-    if config.drafter.model and config.traces.source == "model":
-        problems += _problems(partial(_check_drafter, config, has_target))
-    if (sv := config.export.sv) and has_target and not problems:
-        for name in (sv.drafter, sv.companion):
-            problems += _problems(partial(_check_small_model, config, name))
+    if needs_weights and not problems:
+        problems += _problems(partial(_check_fit, config))
+        problems += _problems(partial(check_local_weights, target.model))
+    if config.traces.source == "model":
+        drafters.append(config.drafter)
+    if sv := config.export.sv:
+        drafters += [DraftSettings(model=name) for name in (sv.drafter, sv.companion)]
+    for settings in drafters:
+        problems += _problems(partial(_check_drafter, settings, target if has_target else None))
     return problems
 
 
-def _check_small_model(config: Config, name: str) -> None:
-    _check_local_weights(name)
-    vocabularies = (load_config(name), target_config(config.target))
-    sizes = [each.get_text_config().vocab_size for each in vocabularies]
-    check_same_tokens(name, sizes, target_tokenizer(config.target))
-
-
-def _check_local_weights(name: str) -> None:
-    folder = Path(name)
-    if folder.is_dir() and not any(f.suffix in (".safetensors", ".bin") for f in folder.iterdir()):
-        raise HVDError(f"The model {name} has no weights; add them, or set traces.source=logged.")
-
-
-def _check_drafter(config: Config, has_target: bool) -> None:
-    name, target = str(config.drafter.model), config.target
-    head = read_head_config(name, config.drafter)
-    if head is None:
-        _check_local_weights(name)
-        return
-    if has_target:
-        head.check_target(name, load_config(target.model, target.revision).get_text_config())
-    if Path(name).is_dir():
-        weight_file(name)
+def _check_drafter(settings: DraftSettings, target: TargetConfig | None) -> None:
+    kind = find_drafter(settings)
+    if target:
+        kind.check(target_config(target), target_tokenizer(target))
 
 
 def drafter_bytes(config: Config, target: Footprint) -> int:
-    name = config.drafter.model
-    if not name or _problems(partial(read_head_config, name, config.drafter)):
-        return 0
-    if head := read_head_config(name, config.drafter):
-        return target.bytes_per_number * sum(map(math.prod, weight_shapes(head).values()))
-    return Footprint.of(load_config(name), config.target.dtype).weight_bytes
+    with suppress(HVDError):  # `_check_drafter` names the cause
+        return target.bytes_per_number * find_drafter(config.drafter).count_parameters()
+    return 0
 
 
 def _check_fit(config: Config) -> None:

@@ -5,9 +5,8 @@ from typing import Any, Self
 
 import psutil
 import torch
-import transformers
 
-from hvd.targets.loading import DTYPES, loading
+from hvd.targets.loading import DTYPES, count_parameters
 
 GB = 2**30
 
@@ -21,14 +20,12 @@ class Footprint:
 
     @classmethod
     def of(cls, config: Any, dtype: str) -> Self:
-        with loading("model", config.name_or_path), torch.device("meta"):
-            model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
         text, size = config.get_text_config(), DTYPES[dtype].itemsize
         heads = getattr(text, "num_attention_heads", 1)
         kv_heads = getattr(text, "num_key_value_heads", None) or heads
         head_dim = getattr(text, "head_dim", None) or text.hidden_size // heads
         kv_numbers = 2 * text.num_hidden_layers * kv_heads * head_dim
-        return cls(model.num_parameters(), size, kv_numbers * size, text.hidden_size)
+        return cls(count_parameters(config), size, kv_numbers * size, text.hidden_size)
 
     @property
     def weight_bytes(self) -> int:

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
+from hvd.base.files import digest
 from hvd_train.common.config import PromptsConfig, Split
-from hvd_train.common.files import digest
 from hvd_train.workloads.conversation import Conversation
 
 

@@ -8,20 +8,23 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from hvd.allocation.tree_allocator import CandidateSources
+from hvd.base.settings import LARGEST_TREE
+from hvd.cache.automaton import Ints
 from hvd.cache.candidates import CANDIDATE_FEATURES
-from hvd.cache.features import TokenClasses
+from hvd.cache.features import Floats, TokenClasses
+from hvd.cache.sources import CandidateSources
 from hvd.cache.successors import Successors
 from hvd.cache.suffix_cache import SuffixCache
+from hvd.native.logits import Predictions
 from hvd_train.common.config import Config
-from hvd_train.common.corpus import Trace, read_traces
+from hvd_train.common.corpus import Trace, read_predictions, read_traces
 from hvd_train.common.progress import progress
 from hvd_train.common.tables import CANDIDATES
 from hvd_train.common.target import target_config, target_tokenizer
 from hvd_train.prompts.splitting import unit_hash
-from hvd_train.replay.states import STATES_PER_ROW_GROUP, lookups, plan_folds, token_classes
+from hvd_train.replay.states import STATES_PER_ROW_GROUP, plan_folds, token_classes
 from hvd_train.replay.warm_cache import warm_outputs, warm_successors
-from hvd_train.simulation.cursor import Predictions, candidate_rows, read_predictions
+from hvd_train.simulation.cursor import lookups
 
 
 def write_candidates(config: Config, output: Path, folder: Path) -> None:
@@ -36,7 +39,7 @@ def write_candidates(config: Config, output: Path, folder: Path) -> None:
             sample = _sample(traces, budget)
             cache = SuffixCache(config.cache, warm_outputs(known, config.cache.max_tokens))
             lasting = warm_successors(output, known, vocabulary)
-            predictions = read_predictions(output, {trace.request.id for trace in sample})
+            predictions = read_predictions(output, sample)
             tables = list(_replay(sample, cache, lasting, classes, {}))
             # With and without the target's predictions, so that one predictor serves both cases.
             if predictions:
@@ -78,3 +81,21 @@ def _replay(
             columns = dict(zip(CANDIDATE_FEATURES, features.T, strict=True))
             ids = pa.repeat(name, len(accepted))
             yield pa.table({"id": ids, **columns, "accepted": accepted}, CANDIDATES.schema)
+
+
+def candidate_rows(
+    sources: CandidateSources, output: Ints, known: Predictions | None, rng: np.random.Generator
+) -> Iterator[tuple[Floats, np.ndarray]]:
+    """Each position is met once, as a node of a path that is cut at a random depth.
+
+    The depth is drawn without a look at the output, so it tells the predictor nothing of the label.
+    """
+    tokens, at = [sources.lookup.last_token, *output.tolist()], 0
+    while at < len(output):
+        depth = min(LARGEST_TREE, rng.zipf(1.4))
+        features, accepted, covered = sources.along(np.array(output[at : at + depth]))
+        yield features, accepted
+        rows, at = slice(at, at + covered), at + covered
+        sources.lookup.extend(output[rows].tolist())
+        if known:
+            sources.observe(tokens[rows], known.rows(rows), range(covered), lasts=False)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +11,21 @@ import pyarrow as pa
 from hvd.base.settings import CacheSettings
 from hvd.bundle.manifest import Bundle
 from hvd.cache.automaton import Ints
-from hvd.cache.features import FEATURE_NAMES, Floats, TokenClasses, classify_tokens
-from hvd.cache.suffix_cache import IndexedPrefix, Lookup, SuffixCache
+from hvd.cache.features import COLUMN, FEATURE_NAMES, Floats, TokenClasses, classify_tokens
+from hvd.cache.suffix_cache import SuffixCache
 from hvd_train.common.config import Config
-from hvd_train.common.corpus import Trace, read_traces, whole_prompts
+from hvd_train.common.corpus import Trace, read_traces
 from hvd_train.common.progress import note, progress
 from hvd_train.common.tables import REPLAY
 from hvd_train.common.target import target_tokenizer
 from hvd_train.common.workers import run_tasks
 from hvd_train.prompts.splitting import unit_hash
 from hvd_train.replay.warm_cache import warm_outputs
+from hvd_train.simulation.cursor import lookups
 
 STATES_PER_SHARD = 500_000
 STATES_PER_ROW_GROUP = 16_384  # training shuffles row groups
 _DISTINCTIVE_OUTPUT = 16  # tokens; shorter ones repeat by chance
-DRAFT_LENGTH = FEATURE_NAMES.index("draft_length")
 
 
 @dataclass(frozen=True)
@@ -120,21 +119,6 @@ def replay_traces(
     return (lookup.replay(trace.output, classes) for trace, lookup in lookups(cache, traces))
 
 
-def lookups(cache: SuffixCache, traces: Sequence[Trace]) -> Iterator[tuple[Trace, Lookup]]:
-    """Each at the end of its prompt, and open until the next. All meet `cache` as it is now."""
-    for _, grouped in groupby(traces, lambda trace: trace.request.conversation):
-        turns = list(grouped)
-        requests = [trace.request for trace in turns]
-        repeated = [request.shared_prefix for request in requests[1:]] + [None]
-        prefix = None
-        for trace, prompt, again in zip(turns, whole_prompts(requests), repeated, strict=True):
-            if prefix is None or prefix.length > trace.request.shared_prefix:
-                prefix = IndexedPrefix(cache.settings, len(prompt))
-            prefix.extend(prompt[prefix.length : again or 0])
-            with cache.trial(prompt, prefix=prefix) as lookup:
-                yield trace, lookup
-
-
 def replay_shard(shard: Shard, settings: CacheSettings, classes: TokenClasses) -> pa.Table:
     cache = SuffixCache(settings, shard.warm_outputs)
     traces = shard.traces
@@ -151,6 +135,6 @@ def replay_shard(shard: Shard, settings: CacheSettings, classes: TokenClasses) -
         "split": pa.array([trace.request.split for trace in traces]).take(owner),
         **dict(zip(FEATURE_NAMES, features.T, strict=True)),
         "accepted_length": accepted,
-        "cut_short": was_cut & (position + features[:, DRAFT_LENGTH] > lengths[owner]),
+        "cut_short": was_cut & (position + features[:, COLUMN.draft_length] > lengths[owner]),
     }
     return pa.table(columns, REPLAY.schema)

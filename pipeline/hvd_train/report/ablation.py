@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
-from hvd.cache.features import FEATURE_GROUPS, FEATURE_NAMES
+from hvd.cache.features import COLUMN, FEATURE_GROUPS, FEATURE_NAMES
 from hvd_train.common.config import Split, TrainConfig
 from hvd_train.report.run import Run
 from hvd_train.training.dataset import Batch, States
 from hvd_train.training.network import FeatureNetwork
-from hvd_train.training.quality import SUFFIX_SCORE, average_precision
+from hvd_train.training.quality import average_precision
 
 _MOST_STATES = 100_000
 _BATCH, _STEPS_PER_EPOCH, _MOST_STEPS = 512, 30, 600
@@ -30,7 +30,7 @@ def ablation(run: Run) -> pl.DataFrame | None:
         kept = [index for index, feature in enumerate(FEATURE_NAMES) if feature not in features]
         network = _fit(training[0][:, kept], training[1], settings)
         rankings[name] = network(test[0][:, kept])
-    rankings["suffix score alone"] = test[0][:, SUFFIX_SCORE]
+    rankings["suffix score alone"] = test[0][:, COLUMN.suffix_score]
     return pl.DataFrame(
         {"features": name, "average_precision": average_precision(ranking, pays)}
         for name, ranking in rankings.items()

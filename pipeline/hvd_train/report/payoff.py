@@ -7,7 +7,8 @@ import torch
 from hvd.cache.features import FEATURE_NAMES
 from hvd_train.common.tables import shards
 from hvd_train.report.run import Run
-from hvd_train.training.quality import SCORING_BATCH
+from hvd_train.training.network import FeatureNetwork
+from hvd_train.training.quality import SCORING_BATCH, selection
 
 PAYOFFS = {"0": 0, "1-2": 1, "3-5": 3, "6-15": 6, "16+": 16}  # by their least accepted length
 _MOST_STATES = 2_000_000
@@ -23,7 +24,8 @@ def scored_drafts(run: Run) -> pl.DataFrame:
     states = states.filter((pl.col("draft_length") > 0) & ~pl.col("cut_short"))
     drafts = states.gather_every(1 + run.metrics["predictor"]["states"] // _MOST_STATES).collect()
     features = torch.from_numpy(drafts.select(FEATURE_NAMES).to_numpy(writable=True))
-    predicted = torch.cat([run.network(batch) for batch in features.split(SCORING_BATCH)])
+    network = FeatureNetwork.of_bundle(run.predictor.bundle)
+    predicted = torch.cat([network(batch) for batch in features.split(SCORING_BATCH)])
     return pl.DataFrame(
         {
             "workload": drafts["id"].replace_strict(run.workloads, return_dtype=pl.String),
@@ -48,19 +50,25 @@ def distribution(drafts: pl.DataFrame, threshold: float) -> pl.DataFrame:
     )
 
 
-def selection(drafts: pl.DataFrame, threshold: float) -> pl.DataFrame:
-    columns = _selection(threshold, threshold)
-    by_workload = drafts.group_by("workload", maintain_order=True).agg(**columns)
-    in_all = drafts.select(workload=pl.lit("all together"), **columns)
-    return in_all if len(by_workload) < 2 else pl.concat([by_workload, in_all])
+def by_workload(drafts: pl.DataFrame, threshold: float) -> pl.DataFrame:
+    parts = {some["workload"][0]: some for some in drafts.partition_by("workload")}
+    parts = (parts if len(parts) > 1 else {}) | {"all together": drafts}
+    return pl.DataFrame(
+        {"workload": name, "count": len(some), **_rates(some, threshold, threshold)}
+        for name, some in parts.items()
+    )
+
+
+def _rates(drafts: pl.DataFrame, selects: float, pays: float) -> dict[str, float | None]:
+    return selection(drafts["predicted"] >= selects, drafts["accepted"] >= pays)
 
 
 def thresholds(drafts: pl.DataFrame, threshold: float) -> pl.DataFrame:
     """What pays stays the same; only the predicted length that selects a draft moves."""
-    return pl.concat(
-        drafts.select(threshold=pl.lit(least), **_selection(least, threshold))
+    return pl.DataFrame(
+        {"threshold": least, **_rates(drafts, least, threshold)}
         for least in (float(threshold * factor) for factor in _THRESHOLD_FACTORS)
-    ).select("threshold", "selected_share", "precision", "recall")
+    ).drop("oracle_share")
 
 
 def calibration(drafts: pl.DataFrame) -> pl.DataFrame:
@@ -71,14 +79,3 @@ def calibration(drafts: pl.DataFrame) -> pl.DataFrame:
         .agg(_PREDICTED.mean(), _ACCEPTED.mean(), count=pl.len())
     )
     return means.sort("bin").drop("bin")
-
-
-def _selection(least_predicted: float, least_accepted: float) -> dict[str, pl.Expr]:
-    selected, pays = least_predicted <= _PREDICTED, least_accepted <= _ACCEPTED
-    return {
-        "count": pl.len(),
-        "oracle_share": pays.mean(),
-        "selected_share": selected.mean(),
-        "precision": pays.filter(selected).mean(),
-        "recall": selected.filter(pays).mean(),
-    }

@@ -8,13 +8,11 @@ from typing import Any
 
 import polars as pl
 
-from hvd.bundle.manifest import WEIGHTS
 from hvd.bundle.predictor import Predictor
 from hvd.cache.automaton import Ints
 from hvd_train.common.config import Config
 from hvd_train.common.corpus import read_requests, whole_prompts
 from hvd_train.evaluate.write import REQUESTS
-from hvd_train.training.network import FeatureNetwork
 
 _MOST_PROMPTS = 600
 
@@ -29,10 +27,6 @@ class Run:
     def method(self) -> str:
         """The one that the bundle uses unless it is told otherwise."""
         return self.predictor.bundle.manifest.method
-
-    @cached_property
-    def network(self) -> FeatureNetwork:
-        return FeatureNetwork.load(self.predictor.bundle.check(WEIGHTS))
 
     @cached_property
     def metrics(self) -> Any:

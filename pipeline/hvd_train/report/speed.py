@@ -4,11 +4,12 @@ from typing import Any
 
 import polars as pl
 
+from hvd.base.tree import DRAFT_SOURCES
 from hvd_train.report.other_runs import RunMetrics, read_other_runs
 from hvd_train.report.run import Run
 
 _OF_METHOD = ("speedup", "tokens_per_s", "cycles_per_1k", "ms_per_cycle", "mean_accepted")
-_SOURCE_NAMES = {"none": "no draft"}
+_SOURCE_NAMES = {"none": "no draft", "merged": "merged tree", "recycling": "drafter"}
 
 
 def headline(run: Run) -> dict[str, Any]:
@@ -29,7 +30,8 @@ def headline(run: Run) -> dict[str, Any]:
 
 
 def methods(run: Run) -> pl.DataFrame:
-    keys = (*_OF_METHOD, "cache_share", "identical_to_greedy")
+    shares = (f"{source}_token_share" for source in DRAFT_SOURCES)
+    keys = (*_OF_METHOD, "cache_share", *shares, "identical_to_greedy")
     return _by_method(run.metrics["methods"], keys)
 
 
@@ -46,7 +48,7 @@ def sources(run: Run) -> pl.DataFrame | None:
     if run.metrics["estimate"]:
         return None
     rows = [
-        {"method": method, "source": _source_name(method, source), **totals}
+        {"method": method, "source": _SOURCE_NAMES.get(source, source), **totals}
         for request in run.requests
         for method, tally in request["methods"].items()
         for source, totals in tally["by_source"].items()
@@ -67,14 +69,6 @@ def sources(run: Run) -> pl.DataFrame | None:
             mean_drafted=pl.col("drafted") / cycles,
             mean_accepted=pl.col("accepted") / cycles,
         )
-    )
-
-
-def _source_name(method: str, source: str) -> str:
-    return (
-        "merged tree"
-        if (method, source) == ("hvd_tree", "cache")
-        else _SOURCE_NAMES.get(source, source)
     )
 
 

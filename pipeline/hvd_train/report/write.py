@@ -26,8 +26,8 @@ PLOTS = {
 Tables = dict[str, pl.DataFrame]
 
 
-def write_report(config: Config, output: Path, bundle: Path, folder: Path) -> None:
-    run = Run(config, output, Predictor.load(bundle))
+def write_report(config: Config, output: Path, folder: Path, bundle: Path | None = None) -> None:
+    run = Run(config, output, Predictor.load(bundle or output / "export"))
     headline, tables = speed.headline(run), _tables(run)
     write_json(folder / "metrics.json", headline)
     for name, table in tables.items():
@@ -43,7 +43,7 @@ def _tables(run: Run) -> Tables:
         "workloads": speed.workloads(run),
         "structure": texts.structure(run),
         "distribution": payoff.distribution(drafts, threshold),
-        "selection": payoff.selection(drafts, threshold),
+        "selection": payoff.by_workload(drafts, threshold),
         "thresholds": payoff.thresholds(drafts, threshold),
         "calibration": payoff.calibration(drafts),
         "ablation": ablation(run),

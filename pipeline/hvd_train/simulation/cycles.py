@@ -1,39 +1,25 @@
-"""Walks a policy along a known trace, to count and cost its cycles without decoding."""
+"""Runs the decoder's own policies along known traces, to count and cost their cycles."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import astuple, dataclass, field
-from typing import Self
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import astuple, dataclass, field, replace
+from functools import partial
+from typing import Self, TypeVar
 
-import numpy as np
-
+from hvd.allocation.context import DraftContext, LearnedState
 from hvd.allocation.costs import PassCosts
-from hvd.allocation.growth import LARGEST_TREE
-from hvd.base.settings import LONGEST_DRAFT
-from hvd.base.tree import Tree
+from hvd.allocation.policy import Policy
+from hvd.base.tree import DRAFT_SOURCES, Tree
+from hvd.cache.successors import Successors
+from hvd.cache.suffix_cache import SuffixCache
+from hvd.native.logits import Predictions
+from hvd_train.common.corpus import Trace
+from hvd_train.simulation.cursor import indexed_prompts
+from hvd_train.simulation.drafts import Fallback
 
-
-@dataclass
-class Offers:
-    """What one draft source offers at each position of a trace."""
-
-    drafted: list[int] = field(default_factory=list)
-    accepted: list[int] = field(default_factory=list)
-    trees: list[Tree] = field(default_factory=list)  # of a fallback
-
-    def add(self, tree: Tree, continuation: Iterable[int]) -> None:
-        self.drafted.append(len(tree) - 1)
-        self.accepted.append(len(tree.path_along(continuation)) - 1)
-        self.trees.append(tree)
-
-
-@dataclass(frozen=True)
-class Course:
-    """One trace, and everything that a policy can meet on it."""
-
-    workload: str
-    cache: Offers
-    fallback: Offers
-    payoffs: dict[str, list[float]]  # by the method that goes by them
+Name = TypeVar("Name")
 
 
 @dataclass
@@ -42,6 +28,10 @@ class Tally:
     cycles: int = 0
     cache_cycles: int = 0
     cost: float = 0.0
+    # Accepted tokens, by the source that drafted them:
+    cache: int = 0
+    drafter: int = 0
+    recycling: int = 0
 
     @classmethod
     def total(cls, tallies: Iterable[Self]) -> Self:
@@ -49,41 +39,59 @@ class Tally:
 
 
 @dataclass(frozen=True)
-class CostModel:
-    """In any one unit."""
+class Simulator:
+    cache: SuffixCache
+    successors: Successors
+    costs: PassCosts
+    fallback: Fallback
+    predictions: Mapping[str, Predictions] = field(default_factory=dict)  # by request
+    branches: bool = True
+    in_seconds: bool = False  # so a policy's own time can be added to the costs
 
-    sizes: Sequence[int]  # numbers of draft tokens, ascending
-    passes: Sequence[float]  # the cost of verifying each
-    drafter: float  # of one proposal
-    in_seconds: bool = False
-    branches: bool = True  # whether the target can verify trees
+    def run(
+        self, policies: Mapping[Name, Policy], traces: Iterable[Trace]
+    ) -> dict[Name, list[Tally]]:
+        """A tally for each trace. Every trace meets the cache as it is now."""
+        learned = {name: LearnedState(self.successors) for name in policies}
+        tallies: dict[Name, list[Tally]] = {name: [] for name in policies}
+        for trace, prompt, prefix in indexed_prompts(self.cache.settings, traces):
+            for name, policy in policies.items():
+                with self.cache.trial(prompt, prefix) as lookup:
+                    context = DraftContext(int(prompt[-1]), len(prompt), sys.maxsize, learned[name])
+                    context.lookup = lookup if policy.uses_cache else None
+                    context.branches = self.branches
+                    tallies[name].append(self._walk(policy, context, trace))
+        return tallies
 
-    @classmethod
-    def linear(cls, token: float, drafter: float) -> Self:
-        return cls([0, LONGEST_DRAFT], [1, 1 + token * LONGEST_DRAFT], drafter)
+    def _walk(self, policy: Policy, context: DraftContext, trace: Trace) -> Tally:
+        """Unlike live decoding, it learns nothing from the predictions after rejected tokens."""
+        output, fallback, started = trace.output.tolist(), self.fallback, time.perf_counter()
+        known, tally, sources = self.predictions.get(trace.request.id), Tally(), Counter[str]()
 
-    def of_trees(self) -> PassCosts:
-        return PassCosts(by_size=np.interp(range(LARGEST_TREE), self.sizes, self.passes).tolist())
+        def propose(rows: Sequence[int]) -> tuple[dict[int, Tree], float]:
+            tally.cost += fallback.cost
+            return {0: fallback.tree_at(trace, tally.tokens, context.root)}, fallback.cost
+
+        asks = policy.drafter == "fallback" or (policy.drafter == "model" and fallback.is_model)
+        while (at := tally.tokens) < len(output):
+            tree = policy.plan({0: context}, propose if asks else None, lambda: self.costs)[0]
+            path = tree.path_along(output[at : at + len(tree)])[: len(output) - at]
+            tally.cycles, tally.tokens = tally.cycles + 1, at + len(path)
+            tally.cache_cycles += tree.source in ("cache", "merged")
+            pairs = context.length * (len(tree) - 1)
+            tally.cost += float(self.costs.of_pass(len(tree), context.length, pairs))
+            sources.update(map(tree.source_of, path[1:]))
+            context.commit(output[at : tally.tokens])
+            policy.learn(context, tree, path, partial(_on_path, known, at, path, len(tree)))
+        tally.cost += self.in_seconds * (time.perf_counter() - started)
+        return replace(tally, **{source: sources[source] for source in DRAFT_SOURCES})
 
 
-def simulate(courses: Iterable[Course], method: str, threshold: float, costs: CostModel) -> Tally:
-    """Mirrors `Policy.allocate`."""
-    uses_drafter = method not in ("greedy", "suffix")
-    passes = np.interp(range(LONGEST_DRAFT + 1), costs.sizes, costs.passes).tolist()
-    tally = Tally()
-    for course in courses:
-        cache, fallback, payoffs = course.cache, course.fallback, course.payoffs.get(method)
-        position, length = 0, len(cache.drafted)
-        while position < length:
-            drafted = accepted = 0
-            if payoffs and cache.drafted[position] and payoffs[position] >= threshold:
-                drafted, accepted = cache.drafted[position], cache.accepted[position]
-                tally.cache_cycles += 1
-            elif uses_drafter:
-                drafted, accepted = fallback.drafted[position], fallback.accepted[position]
-                tally.cost += costs.drafter
-            tally.cycles += 1
-            tally.cost += passes[drafted]
-            position += accepted + 1
-        tally.tokens += length
-    return tally
+def _on_path(known: Predictions | None, at: int, path: list[int], size: int) -> Predictions | None:
+    """A row for each node of the tree. Those off the path are empty."""
+    if known is None:
+        return None
+    rows = known.rows([at] * size)
+    rows.probabilities[:] = 0
+    rows.ids[path], rows.probabilities[path] = known.rows(slice(at, at + len(path)))
+    return rows

@@ -1,90 +1,78 @@
-"""Finds what the cache and the fallback drafter would offer at every position of a trace."""
+"""What the fallback drafter would offer at any position of a trace."""
 
+import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
+from typing import NamedTuple
 
 import torch
 
-from hvd.allocation.context import LearnedState
 from hvd.base.settings import LONGEST_DRAFT
 from hvd.base.tree import Tree
-from hvd.cache.automaton import Ints
-from hvd.cache.features import Floats
 from hvd.cache.successors import Successors
 from hvd.drafters.interface import Drafter
 from hvd.drafters.recycling import TokenRecycling
 from hvd.requests.request import Request
 from hvd.requests.rules import Rules
-from hvd.targets.interface import Block, Drafts, Scores
+from hvd.targets.interface import Block, Scores
 from hvd.targets.model import Model
-from hvd_train.replay.states import DRAFT_LENGTH
-from hvd_train.simulation.cycles import Course, Offers
-from hvd_train.training.network import FeatureNetwork
-from hvd_train.training.quality import SUFFIX_SCORE
+from hvd_train.common.corpus import Trace
+from hvd_train.common.progress import progress
 
 _TOKENS_PER_PASS = 128
 
 
-def make_course(
-    workload: str, features: Floats, accepted: Ints, network: FeatureNetwork, fallback: Offers
-) -> Course:
-    scores = features[:, SUFFIX_SCORE].tolist()
-    predicted = network(torch.from_numpy(features)).tolist()
-    return Course(
-        workload,
-        Offers(features[:, DRAFT_LENGTH].astype(int).tolist(), accepted.tolist()),
-        fallback,
-        {"suffix": scores, "frequency_hybrid": scores, "hvd": predicted},
-    )
+class Fallback(NamedTuple):
+    tree_at: Callable[[Trace, int, int], Tree]  # of a position, and the token before it
+    cost: float = 0.0  # of one proposal
+    is_model: bool = False
+
+
+def fixed_recycling(draft_tokens: int, table: Successors, cost: float = 0.0) -> Fallback:
+    """Token Recycling without a target: its table stays as the training traces made it."""
+    after = cache(lambda root: TokenRecycling(draft_tokens).grow(root, LONGEST_DRAFT, table, {}))
+    return Fallback(lambda trace, position, root: after(root), cost)
+
+
+def recorded_fallback(
+    model: Model, drafter: Drafter, successors: Successors, traces: Sequence[Trace]
+) -> Fallback:
+    """Runs the real drafter along traces that stand alone. Its cost is in seconds.
+
+    Token Recycling does a little better live, where it learns from rejected drafts as well.
+    """
+    trees: dict[str, list[Tree]] = {trace.request.id: [] for trace in traces}
+    seconds = []
+    with progress("running the drafter", len(traces)) as advance:
+        for trace in traces:
+            for tree, took in _proposals(model, drafter, successors, trace):
+                trees[trace.request.id].append(tree)
+                seconds.append(took)
+            advance(1)
+    is_model = not isinstance(drafter, TokenRecycling)
+    return Fallback(lambda t, at, _: trees[t.request.id][at], statistics.median(seconds), is_model)
 
 
 @torch.inference_mode()
-def drafter_offers(
-    model: Model, drafter: Drafter, successors: Successors, prompt: list[int], output: list[int]
-) -> tuple[Offers, list[float]]:
-    """Run the real drafter along a trace, feeding it the target's passes over that trace.
-
-    Also returns the seconds that each proposal took. Token Recycling does a little better live,
-    where it learns from rejected drafts as well.
-    """
-    session = model.target.open(1, len(prompt) + len(output), drafter.taps)
-    drafting = drafter.open(1, LearnedState(successors))
+def _proposals(
+    model: Model, drafter: Drafter, successors: Successors, trace: Trace
+) -> Iterator[tuple[Tree, float]]:
+    tokens, output = trace.request.prompt_ids.tolist(), trace.output.tolist()
+    session, unseen = model.target.open(1, len(tokens) + len(output), drafter.taps), tokens[:-1]
+    drafting = drafter.open(1, successors, False)
     drafting.start(0, 0)
-    tokens, unseen = list(prompt), prompt[:-1]
-    request = Request(tokens, Rules(len(prompt) + model.room_after(len(prompt))))
-    offers, seconds = Offers(), []
+    request = Request(tokens, Rules(len(tokens) + model.room_after(len(tokens))))
     for first in range(0, len(output), _TOKENS_PER_PASS):
         part = output[first : first + _TOKENS_PER_PASS]
         logits, hidden = session.verify({0: Block(unseen, Tree.chain(tokens[-1], part[:-1]))})[0]
         hidden_row = 0
         for row, token in enumerate(part):
             started = time.perf_counter()
-            tree = drafting.propose({0: request})[0]
-            seconds.append(time.perf_counter() - started)
-            if model.target.drafts == Drafts.CHAINS:
-                tree = tree.first_chain()
-            offers.add(tree, output[first + row : first + row + len(tree)])
-
+            yield drafting.propose({0: request})[0], time.perf_counter() - started
             block = Block(unseen, Tree.chain(tokens[-1]))
             tapped = None if hidden is None else hidden[hidden_row : hidden_row + len(block)]
             drafting.observe(0, block, Scores(logits[row : row + 1], tapped), [0])
-            hidden_row += len(block)
-            unseen = []
+            hidden_row, unseen = hidden_row + len(block), []
             tokens.append(token)
         session.keep(0, range(len(part)))
-    return offers, seconds
-
-
-class FixedRecycling:
-    """Token Recycling without a model: its table stays as the training logs made it."""
-
-    def __init__(self, drafter: TokenRecycling, table: Successors) -> None:
-        self._tree_after = cache(lambda token: drafter.grow(token, LONGEST_DRAFT, table, {}))
-
-    def offers(self, last_prompt_token: int, output: Sequence[int]) -> Offers:
-        offers = Offers()
-        for position, root in enumerate([last_prompt_token, *output[:-1]]):
-            tree = self._tree_after(root)
-            offers.add(tree, output[position : position + len(tree)])
-        return offers

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from hvd.base.errors import HVDError
+from hvd.allocation.policy import Policy
+from hvd.base.errors import HVDError, is_out_of_memory
 from hvd.engine.loop import Engine
-from hvd.engine.methods import Policy
+from hvd.engine.runtime import Runtime
 from hvd.native.logits import top_tokens
 from hvd.requests.request import Request
 from hvd.targets.model import Model
@@ -50,7 +51,7 @@ class BatchGenerator:
             try:
                 return generate_batch(self._model, prompts, self._max_new_tokens, rows)
             except (MemoryError, RuntimeError) as error:
-                if not _is_out_of_memory(error):
+                if not is_out_of_memory(error):
                     raise
                 if rows == 1:
                     raise HVDError(
@@ -61,34 +62,19 @@ class BatchGenerator:
                 note(f"traces: out of memory; going on with {self.batch_tokens} tokens a batch")
 
 
-def _is_out_of_memory(error: Exception) -> bool:
-    # On the CPU, torch raises a plain RuntimeError.
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(
-        error
-    )
-
-
 def generate_batch(
     model: Model, prompts: Sequence[list[int]], max_new_tokens: int, rows: int
 ) -> list[Generated]:
     """`rows` of them at a time. There are no drafts: nothing can tell yet which would pay."""
-    requests = [
-        Request(list(prompt), model.rules_for(prompt, max_new_tokens)) for prompt in prompts
-    ]
-    ids: dict[Request, list[Any]] = {request: [] for request in requests}
-    probabilities: dict[Request, list[Any]] = {request: [] for request in requests}
-    chosen_by: dict[Request, torch.Tensor] = {}
-    engine = Engine(model)
-    memory = engine.new_memory(learns=False)
-    for _ in engine.decode(requests, Policy(), memory, rows, chosen_by.__setitem__):
-        tops = top_tokens(torch.cat(list(chosen_by.values())))
-        for request, top_ids, top_probabilities in zip(chosen_by, *tops, strict=True):
-            ids[request].append(top_ids)
-            probabilities[request].append(top_probabilities)
-        chosen_by.clear()
+    runtime = Runtime(model)
+    engine = Engine(runtime, Policy(), runtime.new_tenant(learns=False), rows)
+    requests = [Request(list(ids), model.rules_for(ids, max_new_tokens)) for ids in prompts]
+    tops: dict[Request, list[Any]] = {request: [] for request in requests}
+    engine.add(*requests)
+    while logits := engine.step():
+        for request, *top in zip(logits, *top_tokens(torch.cat([*logits.values()])), strict=True):
+            tops[request].append(top)
     return [
-        Generated(
-            request.output, request.cycles[-1].finish_reason, ids[request], probabilities[request]
-        )
-        for request in requests
+        Generated(request.output, request.finish_reason, *map(list, zip(*top, strict=True)))
+        for request, top in tops.items()
     ]

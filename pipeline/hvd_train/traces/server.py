@@ -1,14 +1,12 @@
 """Gets greedy outputs from an OpenAI-compatible server, such as vLLM or SGLang."""
 
+import asyncio
 import os
-import random
-import threading
-from collections.abc import Iterable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from itertools import islice
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import httpx
+import tenacity
 
 from hvd.base.errors import HVDError, first_line
 from hvd_train.common.config import ServerConfig
@@ -32,44 +30,35 @@ class Server:
             raise HVDError(f"{config.api_key_env} holds characters that no key has; set it again.")
         self._extras = _EXTRAS
         self._warned_of_text = False
-        self._giving_up = threading.Event()
+        self._failure: HVDError | None = None
 
-    def complete_all(
-        self, prompts: Iterable[tuple[str, list[int]]]
-    ) -> Iterator[tuple[str, Generated]]:
-        """Keyed outputs, as they come. On a failure, those under way still come before it."""
-        config, waiting = self._config, iter(prompts)
-        running: dict[Future[Generated], str] = {}
-        failure = None
+    async def complete_all(
+        self, prompts: Iterator[tuple[str, list[int]]], take: Callable[[str, Generated], None]
+    ) -> None:
+        """Hands over each keyed output. On a failure, those under way still come before it."""
+
+        async def work() -> None:
+            while not self._failure and (item := next(prompts, None)):
+                try:
+                    take(item[0], await self._complete(client, item[1]))
+                except HVDError as error:
+                    self._failure = self._failure or error
+
+        config = self._config
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         limits = httpx.Limits(max_connections=config.concurrency)
-        pool = ThreadPoolExecutor(config.concurrency)
-        with httpx.Client(headers=headers, timeout=config.timeout_s, limits=limits) as client:
-            try:
-                while True:
-                    room = 0 if failure else config.concurrency - len(running)
-                    for key, prompt in islice(waiting, room):
-                        running[pool.submit(self._complete, client, prompt)] = key
-                    if not running:
-                        break
-                    for future in wait(running, return_when=FIRST_COMPLETED).done:
-                        key = running.pop(future)
-                        if error := future.exception():
-                            failure = failure or error
-                            self._giving_up.set()
-                        else:
-                            yield key, future.result()
-            finally:
-                self._giving_up.set()
-                pool.shutdown(wait=False)
-        if failure:
-            raise failure
+        async with httpx.AsyncClient(
+            headers=headers, timeout=config.timeout_s, limits=limits
+        ) as client:
+            await asyncio.gather(*(work() for _ in range(config.concurrency)))
+        if self._failure:
+            raise self._failure
 
-    def _complete(self, client: httpx.Client, prompt: list[int]) -> Generated:
+    async def _complete(self, client: httpx.AsyncClient, prompt: list[int]) -> Generated:
         extras = self._extras
-        response = self._post(client, {**self._request, **extras, "prompt": prompt})
+        response = await self._post(client, {**self._request, **extras, "prompt": prompt})
         if extras and response.status_code in (400, 422):
-            response = self._post(client, {**self._request, "prompt": prompt})
+            response = await self._post(client, {**self._request, "prompt": prompt})
             if response.is_success:
                 self._extras = {}
         if not response.is_success:
@@ -81,24 +70,23 @@ class Server:
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise self._error("gave no completion", first_line(error), "check its url") from None
 
-    def _post(self, client: httpx.Client, body: dict[str, Any]) -> httpx.Response:
+    async def _post(self, client: httpx.AsyncClient, body: dict[str, Any]) -> httpx.Response:
         """Tries again after a lost connection, a 429 or a 5xx."""
-        attempt = 0
-        while True:
-            pause = FIRST_WAIT_S * 2**attempt * random.uniform(1, 1.5)
-            try:
-                response = client.post(self._url, json=body)
-            except httpx.HTTPError as error:
-                fault, detail = "cannot be reached", first_line(error)
-            else:
-                if response.status_code != 429 and response.status_code < 500:
-                    return response
-                fault, detail = f"answered {response.status_code}", response.text
-                asked = response.headers.get("Retry-After", "")
-                pause = max(pause, int(asked)) if asked.isdecimal() else pause
-            attempt += 1
-            if attempt > self._config.retries or self._giving_up.wait(min(pause, _LONGEST_WAIT_S)):
-                raise self._error(f"{fault} in {attempt} tries", detail, "run again to go on")
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type(httpx.HTTPError)
+            | tenacity.retry_if_result(lambda it: it.status_code == 429 or it.is_server_error),
+            stop=lambda state: state.attempt_number > self._config.retries or bool(self._failure),
+            wait=_pause,
+        )
+        try:
+            return await retrying(client.post, self._url, json=body)
+        except tenacity.RetryError as error:
+            last = error.last_attempt
+        if cause := last.exception():
+            fault, detail = "cannot be reached", first_line(cause)
+        else:
+            fault, detail = f"answered {last.result().status_code}", last.result().text
+        raise self._error(f"{fault} in {last.attempt_number} tries", detail, "run again to go on")
 
     def _parse(self, choice: dict[str, Any]) -> Generated:
         reason = choice["finish_reason"]
@@ -126,3 +114,10 @@ class Server:
             detail = detail.replace(self._key, "[key]")
         detail = " ".join(detail.split())[:200]
         return HVDError(f"The server {self._url} {fault} ({detail}); {cure}.")
+
+
+def _pause(state: tenacity.RetryCallState) -> float:
+    outcome = state.outcome
+    asked = "" if not outcome or outcome.failed else outcome.result().headers.get("Retry-After", "")
+    backed_off = tenacity.wait_random_exponential(2 * FIRST_WAIT_S, min=FIRST_WAIT_S)(state)
+    return min(_LONGEST_WAIT_S, max(backed_off, int(asked) if asked.isdecimal() else 0))

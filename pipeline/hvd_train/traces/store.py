@@ -9,16 +9,15 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from hvd_train.common.files import digest
+from hvd.base.files import digest
 from hvd_train.common.tables import TRACES, shards
 from hvd_train.traces.generation import Generated
 
 
 class TraceStore:
-    def __init__(self, output: Path, keys: Mapping[str, str]) -> None:
+    def __init__(self, folder: Path, retired: Path, keys: Mapping[str, str]) -> None:
         """`keys` gives each request's id a digest of all that decides its trace."""
-        self._folder = output / "traces"
-        self._retired = output / ".hvd" / "retired-traces"
+        self._folder, self._retired = folder, retired
         self.missing: dict[str, list[str]] = {}  # the ids that wait for each key
         unmet = dict(keys)
         stale = []

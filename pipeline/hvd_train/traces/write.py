@@ -1,5 +1,6 @@
 """Gets an output for every prompt: from the target, a server, or the logs."""
 
+import asyncio
 import hashlib
 import time
 from collections.abc import Callable, Mapping
@@ -7,11 +8,12 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
+from hvd.base.files import digest
 from hvd.cache.automaton import Ints
 from hvd.targets.model import Model
 from hvd_train.common.config import Config
 from hvd_train.common.corpus import read_requests, whole_prompts
-from hvd_train.common.files import digest
+from hvd_train.common.files import INTERNAL
 from hvd_train.common.progress import Advance, note, progress
 from hvd_train.common.target import model_identity, stock_model, target_tokenizer
 from hvd_train.common.workers import run_tasks
@@ -42,7 +44,7 @@ def trace_settings(config: Config) -> object:
     return [model_identity(target.model, target.revision), target.dtype, traces.max_new_tokens]
 
 
-def write_traces(config: Config, output: Path) -> None:
+def write_traces(config: Config, output: Path, folder: Path) -> None:
     requests = read_requests(output)
     settings = digest(trace_settings(config)).encode()
     keys = {
@@ -51,7 +53,7 @@ def write_traces(config: Config, output: Path) -> None:
         ).hexdigest()[:32]
         for request, prompt in zip(requests, whole_prompts(requests), strict=True)
     }
-    store = TraceStore(output, keys)
+    store = TraceStore(folder, output / INTERNAL / "retired-traces", keys)
     new = sum(map(len, store.missing.values()))
     if config.is_logged:
         note(f"Warning: {LOGS_WARNING}")
@@ -105,14 +107,18 @@ def _ask_server(config: Config, prompts: Prompts, store: TraceStore, advance: Ad
     server = Server(config.traces.server, _served_model(config), tokenizer, most)
     unsaved: dict[str, Generated] = {}
     saved_at = time.monotonic()
+
+    def take(key: str, trace: Generated) -> None:
+        nonlocal unsaved, saved_at
+        unsaved[key] = trace
+        advance(1)
+        is_due = time.monotonic() - saved_at >= _SERVED_SHARD_SECONDS
+        if is_due or len(unsaved) >= _SERVED_PER_SHARD:
+            shard, unsaved, saved_at = unsaved, {}, time.monotonic()
+            store.add(shard)
+
     try:
-        for key, trace in server.complete_all((key, ids.tolist()) for key, ids in prompts.items()):
-            unsaved[key] = trace
-            advance(1)
-            is_due = time.monotonic() - saved_at >= _SERVED_SHARD_SECONDS
-            if is_due or len(unsaved) >= _SERVED_PER_SHARD:
-                shard, unsaved, saved_at = unsaved, {}, time.monotonic()
-                store.add(shard)
+        asyncio.run(server.complete_all(((k, ids.tolist()) for k, ids in prompts.items()), take))
     finally:
         if unsaved:
             store.add(unsaved)

@@ -1,6 +1,6 @@
 """The predictors' MLP, as a torch module."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
@@ -9,6 +9,9 @@ import safetensors.torch
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+
+from hvd.bundle.manifest import WEIGHTS, Bundle
+from hvd.cache.features import FEATURE_NAMES
 
 
 class FeatureNetwork(nn.Module):
@@ -38,6 +41,12 @@ class FeatureNetwork(nn.Module):
         network = cls(len(tensors["mean"]), layers - 1, len(tensors["layers.0.bias"]))
         network.load_state_dict(tensors)
         return network.eval().requires_grad_(False)
+
+    @classmethod
+    def of_bundle(cls, bundle: Bundle) -> Callable[[Tensor], Tensor]:
+        """Its payoff predictor, on rows of today's features. The bundle may name fewer."""
+        network, names = cls.load(bundle.check(WEIGHTS)), bundle.manifest.feature_names
+        return lambda features: network(features[:, list(map(FEATURE_NAMES.index, names))])
 
     def arrays(self) -> dict[str, NDArray[Any]]:
         return {name: tensor.numpy() for name, tensor in self.state_dict().items()}

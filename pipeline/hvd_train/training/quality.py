@@ -1,49 +1,46 @@
 """How well the predictor finds the drafts that pay: the paper's Appendix G."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 from torchmetrics.functional.classification import binary_average_precision
 
-from hvd.cache.features import FEATURE_NAMES
+from hvd.cache.features import COLUMN
 from hvd_train.training.dataset import States
-from hvd_train.training.network import FeatureNetwork
 
 SCORING_BATCH = 16_384
-SUFFIX_SCORE = FEATURE_NAMES.index("suffix_score")
 
 
 @torch.no_grad()
 def predictor_quality(
-    network: FeatureNetwork, states: States, threshold: float
+    network: Callable[[Tensor], Tensor], states: States, threshold: float
 ) -> dict[str, float]:
     parts = [torch.empty(3, 0)]
     for features, labels in states.batches(SCORING_BATCH):
-        parts.append(torch.stack([network(features), features[:, SUFFIX_SCORE], labels]))
+        parts.append(torch.stack([network(features), features[:, COLUMN.suffix_score], labels]))
     predicted, score, accepted = torch.cat(parts, 1)
-    pays, selected = accepted >= threshold, predicted >= threshold
+    pays = accepted >= threshold
     return {
         "states": len(accepted),
         "threshold": threshold,
-        **precision_and_recall(*selection_counts(predicted, accepted, threshold).tolist()),
-        "oracle_share": _share(int(pays.sum()), len(pays)),
-        "selected_share": _share(int(selected.sum()), len(selected)),
+        **{name: it or 0.0 for name, it in selection(predicted >= threshold, pays).items()},
         "average_precision": average_precision(predicted, pays),
         "suffix_score_average_precision": average_precision(score, pays),
     }
 
 
-def selection_counts(predicted: Tensor, accepted: Tensor, threshold: float) -> Tensor:
-    """How many drafts are selected, pay, and both."""
-    selected, pays = predicted >= threshold, accepted >= threshold
-    return torch.stack([selected.sum(), pays.sum(), (selected & pays).sum()])
-
-
-def precision_and_recall(selected: int, paying: int, both: int) -> dict[str, float]:
-    return {"precision": _share(both, selected), "recall": _share(both, paying)}
-
-
-def _share(part: int, whole: int) -> float:
-    return part / whole if whole else 0.0
+def selection(selected: Any, pays: Any) -> dict[str, float | None]:
+    """From two arrays of booleans with an entry for each draft. A share of nothing is None."""
+    chosen, paying, both = int(selected.sum()), int(pays.sum()), int((selected & pays).sum())
+    shares = {
+        "oracle_share": (paying, len(pays)),
+        "selected_share": (chosen, len(pays)),
+        "precision": (both, chosen),
+        "recall": (both, paying),
+    }
+    return {name: part / whole if whole else None for name, (part, whole) in shares.items()}
 
 
 def average_precision(ranking: Tensor, pays: Tensor) -> float:

@@ -1,55 +1,59 @@
 import json
 import random
-from dataclasses import replace
 
 import numpy as np
 import polars as pl
 import pytest
 
 from hvd import Decoder, HVDError, Predictor
-from hvd.allocation import costs
-from hvd.allocation.costs import PassCosts, pass_costs
-from hvd.allocation.growth import LARGEST_TREE, SIGNALS
-from hvd.allocation.tree_allocator import CandidateSources
-from hvd.base.settings import CacheSettings
+from hvd.allocation import measured_costs as costs
+from hvd.allocation.calibrator import SIGNAL
+from hvd.allocation.context import DraftContext, LearnedState
+from hvd.allocation.costs import PassCosts
+from hvd.allocation.measured_costs import pass_costs
+from hvd.base.settings import LARGEST_TREE, CacheSettings
 from hvd.base.tree import Tree
 from hvd.bundle.mlp import run_network
-from hvd.cache.candidates import CANDIDATE_FEATURES, record_predictions
-from hvd.cache.successors import Successors
+from hvd.cache.candidates import CANDIDATE_FEATURES
+from hvd.cache.sources import CandidateSources
+from hvd.cache.successors import Successors, blend_in
 from hvd.cache.suffix_cache import SuffixCache
+from hvd.engine.methods import make_policy
+from hvd.native.logits import Predictions
 from hvd.targets.model import Model
 from hvd_train.common.corpus import read_traces, sample_traces
-from hvd_train.simulation.cursor import candidate_rows
+from hvd_train.replay.candidates import candidate_rows
 from naive_cache import CLASSES, repetitive
 from runs import edit_manifest, hvd_train, metrics_of, run_torchscript
-from scripted import Scripted
+from scripted import scripted
 from tiny import VOCABULARY, stock_greedy, tiny_model
 
-
-def linear_costs(token):
-    return PassCosts(by_size=[1 + token * size for size in range(LARGEST_TREE)])
+FREE = PassCosts.linear(0)
 
 
 @pytest.fixture
 def states(finished, predictor):
-    """Gives a bundle's allocator and sources at every fifth position of some test traces."""
+    """Gives the context at every fifth position of some test traces."""
     warm = predictor.bundle.warm_cache(VOCABULARY)
     cache = SuffixCache(CacheSettings(), warm.outputs)
 
-    def each(costs, **changes):
-        allocator = replace(predictor.allocator(costs), **changes)
+    def each(branches=True, depth=LARGEST_TREE):
+        learned = LearnedState(warm.successors)
         for trace, prompt in sample_traces(read_traces(finished.output), "test", 3):
             with cache.trial(prompt) as lookup:
-                sources = CandidateSources(lookup, warm.successors, predictor.token_classes)
+                context = DraftContext(prompt[-1], len(prompt), 0, learned, lookup, False, branches)
                 for first in range(0, len(trace.output), 5):
-                    yield allocator, sources
-                    lookup.extend(trace.output[first : first + 5].tolist())
+                    context.max_length = context.length + depth + 1
+                    yield context
+                    context.commit(trace.output[first : first + 5].tolist())
 
     return each
 
 
-def trees(states, depth=LARGEST_TREE):
-    return [allocator.plan({0: sources}, {0: depth}, None)[0] for allocator, sources in states]
+@pytest.fixture
+def grow(predictor):
+    policy = make_policy("hvd_tree", predictor)
+    return lambda context, costs=FREE, ask=None: policy.plan({0: context}, ask, lambda: costs)[0]
 
 
 def rows_of(prompt, output):
@@ -79,25 +83,26 @@ def test_a_copy_resumes_after_an_edit():
     assert (after_the_edit["resumes"], after_the_edit["since_copy"]) == (1, 2)
 
 
-def test_growth_weighs_the_rows_that_replay_writes(states, predictor):
+def test_growth_weighs_the_rows_that_replay_writes(states, grow, predictor):
     compared = 0
-    for allocator, sources in states(linear_costs(0), branches=False):
-        (tree,) = trees([(allocator, sources)], 6)
-        features, on_path, covered = sources.along(np.array(tree.tokens[1:], np.int32))
+    for context in states(branches=False, depth=6):
+        tree = grow(context)
+        features, on_path, covered = context.sources.along(np.array(tree.tokens[1:], np.int32))
         assert covered == len(tree) - 1
-        odds = np.exp([run_network(predictor._acceptance, row) for row in features])
+        odds = np.exp([run_network(predictor.acceptance, row) for row in features])
         hazards, depths = odds / (1 + odds), features[:, CANDIDATE_FEATURES.index("depth")]
         hazards /= np.maximum(1, np.bincount(depths.astype(int), hazards))[depths.astype(int)]
-        assert tree.chances[1:] == pytest.approx(np.cumprod(hazards[on_path]))
+        assert tree.chances[1:] == pytest.approx(np.cumprod(hazards[on_path].clip(0.001, 0.999)))
         compared += covered
     assert compared > 50
 
 
-def test_a_tree_has_the_size_that_gives_most_tokens_for_its_cost(states):
-    steps = PassCosts(by_size=[1 + 0.4 * (size // 6) + 0.01 * size for size in range(LARGEST_TREE)])
-    sizes = set()
-    for whole, tree in zip(trees(states(linear_costs(0))), trees(states(steps)), strict=True):
-        rates = np.cumsum(whole.chances) / steps.by_size[: len(whole)]
+def test_a_tree_has_the_size_that_gives_most_tokens_for_its_cost(states, grow):
+    by_size = [1 + 0.4 * (size // 6) + 0.01 * size for size in range(LARGEST_TREE)]
+    steps, sizes = PassCosts(tokens=range(1, LARGEST_TREE + 1), costs=by_size), set()
+    for context in states():
+        whole, tree = grow(context), grow(context, steps)
+        rates = np.cumsum(whole.chances) / by_size[: len(whole)]
         assert tree.tokens == whole.tokens[: rates.argmax() + 1]
         assert sorted(whole.chances, reverse=True) == list(whole.chances)
         assert len(set(zip(whole.parents, whole.tokens, strict=True))) == len(whole)
@@ -105,15 +110,33 @@ def test_a_tree_has_the_size_that_gives_most_tokens_for_its_cost(states):
     assert len(sizes) > 1
 
 
-def test_nothing_is_drafted_where_nothing_pays(states):
-    assert {len(tree) for tree in trees(states(linear_costs(1.01)))} == {1}
+def test_nothing_is_drafted_where_nothing_pays(states, grow):
+    assert {len(grow(context, PassCosts.linear(1.01))) for context in states()} == {1}
 
 
-def test_a_tree_keeps_to_its_depth_and_to_a_chain(states):
-    assert max(max(tree.depths) for tree in trees(states(linear_costs(0)), depth=3)) == 3
-    assert all(
-        tree == tree.first_chain() for tree in trees(states(linear_costs(0), branches=False))
-    )
+def test_a_tree_keeps_to_its_depth_and_to_a_chain(states, grow):
+    assert max(max(grow(context).depths) for context in states(depth=3)) == 3
+    assert all(tree.first_chain() is tree for tree in map(grow, states(branches=False)))
+
+
+def test_confidence_is_that_of_the_token_that_was_chosen():
+    predictions = Predictions(np.int32([[4, 5, 6]]), np.float32([[0.5, 0.25, 0.125]]))
+    for chosen, percent in ((4, 50), (5, 25), (7, 12.5)):
+        with SuffixCache(CacheSettings()).trial([4, 1, 5, 1, 7, 1]) as lookup:
+            sources = CandidateSources(lookup, Successors.empty(8), CLASSES)
+            lookup.extend([chosen])
+            sources.observe([1], predictions, [0], lasts=False)
+            features = sources.along(np.int32([1]))[0]
+        assert set(features[:, CANDIDATE_FEATURES.index("confidence")]) == {percent}
+
+
+def test_the_decoder_corrects_chances_for_sampled_requests_apart(predictor, cheap_drafts):
+    decoder = Decoder(tiny_model(initializer_range=0.05), predictor=predictor, method="hvd_tree")
+    decoder.generate([3, 1, 4], 300, temperature=2.0, seed=0)
+    calibrators, chain = decoder._tenant.learned.calibrators, Tree.chain(0, [1], "cache", [0.3])
+    greedy, sampled = (calibrators[kind].apply(chain).chances[1] for kind in (False, True))
+    assert greedy == pytest.approx(0.3)
+    assert sampled < 0.2
 
 
 @pytest.mark.parametrize("knows", [True, False])
@@ -121,34 +144,34 @@ def test_a_model_drafter_is_trusted_as_far_as_it_is_right(predictor, knows, chea
     model, prompt = tiny_model(seed=5), [3, 1, 4]  # a model that the bundle knows nothing of
     expected = stock_greedy(model, prompt, 150)
     alone = Decoder(model, predictor=predictor, method="hvd_tree")
-    guided = Decoder(model, predictor=predictor, method="hvd_tree")
     script = expected if knows else [(token + 1) % VOCABULARY for token in expected]
-    guided._engine.allocator = replace(alone._engine.allocator, helper=Scripted(prompt, script))
+    guided = scripted(model, prompt, script, predictor=predictor, method="hvd_tree")
 
     def trust(decoder):
-        return decoder._memory.lessons.guidance.trust.weights[SIGNALS.index("drafted")]
+        return decoder._tenant.learned.calibrators[False].weights[SIGNAL.drafted]
 
     result = guided.generate(prompt, 150)
     assert result.token_ids == expected
+    by_source = result.stats.accepted_by_source
+    assert sum(by_source.values()) == result.stats.accepted
+    assert (by_source["drafter"] > 30) == knows
     assert np.sign(trust(guided) - trust(guided.fork())) == (1 if knows else -1)
     assert (result.stats.cycles < 0.5 * alone.generate(prompt, 150).stats.cycles) == knows
 
 
 @pytest.mark.parametrize(("cost", "least", "most"), [(0.1, 0.9, 1), (30.0, 0.001, 0.1)])
-def test_a_drafter_is_asked_only_while_it_repays_its_time(states, cost, least, most):
+def test_a_drafter_is_asked_only_while_it_repays_its_time(states, grow, cost, least, most):
     asked = cycles = 0
-    for allocator, sources in states(linear_costs(0.02)):
-        allocator.guidance.trust.weights[:] = [
-            {"bias": -9, "drafted": 18}.get(name, 0) for name in SIGNALS
-        ]
+    for context in states():
+        context.calibrator.weights[SIGNAL.guided_bias :] = -9, 0, 18, 0, 0
 
-        def consult(rows, root=sources.lookup.last_token):
+        def propose(rows, root=context.root):
             nonlocal asked
             asked += 1
             return {0: Tree.chain(root, [1] * 20, "drafter", [0.9] * 20)}, cost
 
         for _ in range(5):
-            allocator.plan({0: sources}, {0: LARGEST_TREE}, consult)
+            grow(context, PassCosts.linear(0.02), propose)
             cycles += 1
     assert least <= asked / cycles <= most
 
@@ -157,7 +180,7 @@ def test_predictions_blend_and_a_rejected_row_only_fills_a_gap():
     table = Successors.empty(4)
     tokens, weights = np.array([1, 1, 1, 2], np.int32), np.array([0.5, 0.5, 0, 0], np.float32)
     ids = np.array([[3, 0], [2, 3], [1, 0], [1, 0]], np.int32)
-    record_predictions(*table, tokens, ids, np.tile(np.float32([0.75, 0.25]), (4, 1)), weights)
+    blend_in(table, tokens, ids, np.tile(np.float32([0.75, 0.25]), (4, 1)), weights)
     known = [{i: p for i, p in zip(*row, strict=True) if p} for row in zip(*table, strict=True)]
     assert known == [{}, {3: 0.5, 0: 0.125, 2: 0.375}, {1: 0.75, 0: 0.25}, {}]
 
@@ -170,7 +193,7 @@ def test_costs_are_measured_once_for_a_model_and_again_if_damaged(monkeypatch, t
     first = pass_costs(model)
     assert pass_costs(model) == first
     assert len(measured) == 1
-    assert first.by_size == sorted(first.by_size)
+    assert first.costs == sorted(first.costs)
     (kept,) = (tmp_path / "hvd" / "costs").iterdir()
     kept.write_text("{")
     pass_costs(model)
@@ -181,17 +204,18 @@ def test_costs_are_measured_once_for_a_model_and_again_if_damaged(monkeypatch, t
 def test_costs_need_neither_a_writable_folder_nor_a_long_context(monkeypatch, tmp_path):
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
-    assert len(pass_costs(Model(tiny_model("gpt2", max_position_embeddings=30))).by_size) == 12
+    timed = pass_costs(Model(tiny_model("gpt2", max_position_embeddings=30))).tokens
+    assert max(tokens for tokens in timed if tokens <= LARGEST_TREE) == 12
 
 
 def test_bare_torchscript_gives_the_decoders_chances(finished, predictor, tmp_path):
     rows = pl.read_parquet(finished.output / "replay" / "candidates" / "validation.parquet")
     features = rows.select(CANDIDATE_FEATURES).to_numpy(order="c")[::9].copy()
-    scripted = run_torchscript(finished.bundle / "acceptance.pt", features, tmp_path)
-    odds = np.exp([run_network(predictor._acceptance, row) for row in features])
-    assert odds / (1 + odds) == pytest.approx(scripted, abs=1e-4)
+    theirs = run_torchscript(finished.bundle / "acceptance.pt", features, tmp_path)
+    odds = np.exp([run_network(predictor.acceptance, row) for row in features])
+    assert odds / (1 + odds) == pytest.approx(theirs, abs=1e-4)
     accepted = rows["accepted"].to_numpy()[::9]
-    assert np.mean(scripted, where=accepted) > 2 * np.mean(scripted, where=~accepted)
+    assert np.mean(theirs, where=accepted) > 2 * np.mean(theirs, where=~accepted)
 
 
 def test_the_bundle_defaults_to_the_winner_on_validation(finished, model_folder):
@@ -200,7 +224,7 @@ def test_the_bundle_defaults_to_the_winner_on_validation(finished, model_folder)
     trees_won = manifest.validation["simulated_hvd_tree_speedup"] > best_rule
     assert manifest.method == ("hvd_tree" if trees_won else "hvd")
     assert Decoder.from_pretrained(finished.bundle)._policy.drafter == (
-        "allocator" if trees_won else "fallback"
+        "model" if trees_won else "fallback"
     )
     assert (
         Decoder.from_pretrained(finished.bundle, drafter=model_folder)._policy.drafter == "fallback"

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, GenerationConfig
 
 from hvd import Decoder, HVDError, Predictor
-from hvd.engine.methods import METHODS
+from hvd.base.settings import METHODS
 from hvd.requests.request import Request
 from hvd.requests.rules import Rules
 from scripted import scripted
@@ -181,12 +181,12 @@ def test_a_draft_model_that_equals_the_target_is_always_accepted(tmp_path):
 
 def test_a_draft_models_drafts_do_not_depend_on_earlier_ones(tmp_path):
     folder = save_tiny(tmp_path, initializer_range=1.0)
-    drafter = Decoder(tiny_model(), drafter=folder)._engine.fallback
-    rng, tokens, drafting = random.Random(0), list(PROMPT), drafter.open(1, None)
+    drafter = Decoder(tiny_model(), drafter=folder)._runtime.fallback
+    rng, tokens, drafting = random.Random(0), list(PROMPT), drafter.open(1, None, False)
     requests = {0: Request(tokens, Rules(1000))}
     with torch.inference_mode():
         for _ in range(20):
-            tree, fresh = (d.propose(requests)[0] for d in (drafting, drafter.open(1, None)))
+            tree, fresh = (d.propose(requests)[0] for d in (drafting, drafter.open(1, None, False)))
             assert tree.tokens == fresh.tokens
             assert tree.chances == pytest.approx(fresh.chances, abs=1e-3)
             tokens += tree.tokens[1 : rng.randint(1, 6)] + rng.choices(
@@ -258,5 +258,5 @@ def test_the_threshold_decides_between_cache_and_drafter(predictor):
 
 def test_the_decoder_package_imports_nothing_of_the_training_side():
     heavy = {"lightning", "datasets", "polars", "dvc", "wandb", "hvd_train"}
-    code = f"import hvd, sys; print(sorted({heavy} & set(sys.modules)))"
+    code = f"from hvd import Decoder; import sys; print(sorted({heavy} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

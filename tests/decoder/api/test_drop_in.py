@@ -1,6 +1,11 @@
+import copy
+import pickle
+import weakref
+
 import pytest
 import torch
 from transformers import DynamicCache, LogitsProcessorList, StoppingCriteriaList
+from transformers.generation import utils
 
 from hvd import Decoder, HVDError
 from scripted import scripted
@@ -152,3 +157,17 @@ def test_other_custom_loops_get_what_they_got_before(model):
         return mine, "streamer" in others
 
     assert model.generate(**ALONE, streamer=Recorder(), mine=1, custom_generate=loop) == (1, False)
+
+
+def test_only_the_decoders_own_model_is_patched(tmp_path):
+    model, twin, name = tiny_model(), tiny_model(), "_extract_generation_mode_kwargs"
+    decoder, streamers = Decoder(model), [Recorder(), Recorder()]
+    assert name in vars(model)
+    assert getattr(twin, name).__func__.__code__.co_filename == utils.__file__
+    twin.generate(**ALONE, max_new_tokens=3, streamer=streamers[0], custom_generate=decoder)
+    copy.deepcopy(model).generate(**ALONE, max_new_tokens=3, streamer=streamers[1])
+    assert streamers[0].calls == streamers[1].calls
+    assert b"hvd" not in pickle.dumps(model)
+    dropped = weakref.ref(model)
+    del model
+    assert dropped() is None

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from hvd import Decoder
-from hvd.engine.methods import METHODS
+from hvd.base.settings import METHODS
 from tiny import native_model, stock_greedy, tiny_model
 
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}

@@ -1,10 +1,16 @@
+import json
+
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from transformers import AutoModelForCausalLM
 
 from hvd import Decoder, HVDError, Predictor
+from hvd.base.files import file_digest
+from hvd.base.settings import CacheSettings
 from hvd.cache.features import FEATURE_NAMES
+from hvd.cache.suffix_cache import SuffixCache
 from runs import edit_manifest, error_of, hvd, hvd_train, metrics_of, run_torchscript, table
 from tiny import stock_greedy, tiny_model, tiny_tokenizer
 
@@ -41,7 +47,7 @@ def test_the_warm_cache_is_announced_and_can_be_left_out(finished, output):
     hvd_train(finished.config, output, "export.warm_cache=false")
     names = {path.name for path in (output / "export").iterdir()}
     assert {name.partition(".")[0] for name in names} == {"manifest", "predictor", "acceptance"}
-    assert not Decoder.from_pretrained(output / "export")._memory.cache.outputs
+    assert not Decoder.from_pretrained(output / "export")._tenant.cache.outputs
     cold, warm = (metrics_of(run)["predictor"] for run in (output, finished.output))
     assert cold["oracle_share"] < warm["oracle_share"]
 
@@ -93,5 +99,26 @@ def test_a_predictor_refuses_other_tokens(finished):
 
 def test_a_bundle_loads_in_another_dtype(finished):
     decoder = Decoder.from_pretrained(finished.bundle, dtype="bfloat16")
-    assert decoder._engine.model.dtype == torch.bfloat16
+    assert decoder._runtime.model.dtype == torch.bfloat16
     assert len(decoder.generate("Hi", 9).token_ids) == 9
+
+
+def test_a_bundle_names_its_own_features_in_its_own_order(finished, output, tmp_path):
+    """As one does that was made before the other features existed."""
+    bundle, names = output / "export", ["match_length", "suffix_score"]
+    weights = bundle / "predictor.safetensors"
+    arrays, columns = safetensors.numpy.load_file(weights), list(map(FEATURE_NAMES.index, names))
+    for key in ("lowest", "highest", "mean", "spread", "layers.0.weight"):
+        arrays[key] = arrays[key][..., columns].copy()
+    safetensors.numpy.save_file(arrays, weights)
+    sums = json.loads((bundle / "manifest.json").read_text())["sha256"]
+    edit_manifest(bundle, feature_names=names, sha256=sums | {weights.name: file_digest(weights)})
+
+    predictor = Predictor.load(bundle)
+    with SuffixCache(CacheSettings()).trial([*range(9), 0, 1, 2]) as lookup:
+        assert predictor.payoff(lookup) == predictor.predict(np.float32([3, 1.5]))
+        assert predictor.payoff(lookup) != predictor.predict(np.float32([1.5, 3]))
+    hvd_train(
+        finished.config, tmp_path / "new", "--evaluate", bundle, "prompts.workloads.words.limit=2"
+    )
+    assert metrics_of(tmp_path / "new")["methods"]["hvd"]["identical_to_greedy"] == 1

@@ -46,7 +46,7 @@ def test_equals_the_naive_cache_through_evictions(seed):
         remember = rng.random() < 0.8
         with request(cache, prompt) if remember else cache.trial(prompt) as lookup:
             while (done := len(lookup.output)) < len(output):
-                match = named(lookup.features(CLASSES))["match_length"]
+                match = lookup.state["draft"]["match_length"][0]
                 assert (lookup.score, lookup.draft, match) == naive.look_up(prompt, output[:done])
                 lookup.extend(output[done : done + rng.randint(1, 6)])
         if remember:

@@ -8,8 +8,7 @@ import torch
 from heads import PROMPT, VECTORS, drafter_for, target
 from hvd import Decoder, HVDError, Predictor
 from hvd.base.tree import Tree
-from hvd.bundle.manifest import WarmCache
-from hvd.cache.successors import Successors
+from hvd.bundle.warm_cache import WarmCache
 from hvd.drafters.eagle3.drafter import Eagle3Drafting
 from hvd.requests.request import Request
 from hvd.targets.interface import Block
@@ -33,8 +32,8 @@ def first_draft(head, **settings):
 
 
 def cycles_of(decoder, prompt, most):
-    request = Request(list(prompt), decoder._engine.model.rules_for(prompt, most))
-    list(decoder._decode([request]))
+    request = Request(list(prompt), decoder._runtime.model.rules_for(prompt, most))
+    decoder._lock.run(decoder._engine_for([request]))
     return request.cycles
 
 
@@ -101,8 +100,8 @@ def test_an_unforced_run_accepts_what_the_reference_did(case):
     stock = target(case)
     stock.generation_config.eos_token_id = None
     decoder = Decoder(stock, drafter=VECTORS / case / "head", method="drafter")
-    engine = decoder._engine
-    engine.fallback = drafter_for(engine.model, VECTORS / case / "head")
+    runtime = decoder._runtime
+    runtime.fallback = drafter_for(runtime.model, VECTORS / case / "head")
     cycles = cycles_of(decoder, want["prompt_ids"], 40)
     tokens = [token for cycle in cycles for token in cycle.tokens]
     assert tokens[: len(want["output_ids"])] == want["output_ids"]
@@ -115,9 +114,9 @@ def test_cache_cycles_cost_the_head_nothing_and_it_catches_up_exactly(monkeypatc
     stock.generation_config.eos_token_id = None
     decoder = Decoder(stock, drafter=VECTORS / "llama" / "head", threshold=1.0)
     expected = stock_greedy(stock, PROMPT, 60)  # past the head's max_position_embeddings
-    lookup = decoder._memory.cache.open([1])
+    lookup = decoder._tenant.cache.open([1])
     lookup.extend(expected[5:25])
-    decoder._memory.cache.close(lookup)
+    decoder._tenant.cache.close(lookup)
     caught_up, catch_up = [], Eagle3Drafting.catch_up
 
     def recorded(self, tokens):
@@ -133,10 +132,10 @@ def test_cache_cycles_cost_the_head_nothing_and_it_catches_up_exactly(monkeypatc
     assert "cache" in sources[: len(sources) - sources[::-1].index("drafter")]
 
     tokens, logits = caught_up[-1]
-    engine, block = decoder._engine, Block(tokens[:-2], Tree.chain(tokens[-2]))
+    runtime, block = decoder._runtime, Block(tokens[:-2], Tree.chain(tokens[-2]))
     with torch.inference_mode():
-        fresh = Eagle3Drafting(engine.fallback)
-        session = engine.model.target.open(1, 8, engine.fallback.taps)
+        fresh = Eagle3Drafting(runtime.fallback)
+        session = runtime.model.target.open(1, 8, runtime.fallback.taps)
         fresh.observe(block, session.verify({0: block})[0], [0])
         torch.testing.assert_close(catch_up(fresh, tokens)[0], logits, atol=2e-4, rtol=0)
 
@@ -155,7 +154,7 @@ def test_hvd_tree_merges_a_model_drafters_tree(drafter, finished, cheap_drafts):
     stock, predictor = target(), Predictor.load(finished.bundle)
     stock.generation_config.eos_token_id = None
     predictor.check_tokens = lambda *_: None  # any predictor must give the same tokens
-    predictor.bundle.warm_cache = lambda size: WarmCache([], Successors.empty(size))
+    predictor.bundle.warm_cache = WarmCache.empty
     options = {"predictor": predictor, "method": "hvd_tree"}
     guided = Decoder(stock, drafter=VECTORS / "llama" / drafter, **options)
     prompts = [PROMPT, PROMPT[:3], PROMPT[::-1]]

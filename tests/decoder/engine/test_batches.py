@@ -13,7 +13,7 @@ from hvd_train.export.companion_profile import fit_profile
 from runs import edit_manifest, error_of, hvd_train, metrics_of
 from tiny import stock_greedy, tiny_model
 
-EIGHT_FREE = PassCosts(by_size=[max(1, (size + 1) / 8) for size in range(64)])
+EIGHT_FREE = PassCosts(tokens=[8, 8000], costs=[1, 1000])
 
 
 def chain(step, length):
@@ -44,7 +44,7 @@ def test_a_full_pass_takes_no_drafts_unless_drafting_was_dear():
 
 @pytest.mark.parametrize("method", ["drafter", "suffix", "hvd", "hvd_tree"])
 def test_drafts_shrink_as_the_batch_grows(method, predictor, monkeypatch):
-    monkeypatch.setattr("hvd.engine.loop.pass_costs", lambda model: EIGHT_FREE)
+    monkeypatch.setattr("hvd.engine.runtime.pass_costs", lambda model: EIGHT_FREE)
     decoder = Decoder(tiny_model(initializer_range=0.05), predictor=predictor, method=method)
     prompts = [[first, 2, 3] for first in range(8)]
     narrow, wide = (
@@ -64,7 +64,7 @@ def test_a_bad_batch_is_named_before_any_work():
     ]:
         with pytest.raises(HVDError, match=message):
             decoder.generate_batch(prompts, **options)
-    assert not decoder._memory.cache.outputs
+    assert not decoder._tenant.cache.outputs
 
 
 @pytest.mark.parametrize("informative", [True, False])
@@ -88,10 +88,10 @@ def test_the_pipeline_profiles_and_evaluates_sv(trio):
 
 def test_sv_verifies_what_its_table_trusts(trio, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "hvd.engine.loop.pass_costs", lambda model: PassCosts(by_size=[10, 11, 12, 13, 14, 15])
+        "hvd.engine.runtime.pass_costs", lambda model: PassCosts(tokens=[1, 6], costs=[10, 15])
     )
     decoder = Decoder.from_pretrained(trio.bundle, method="sv")
-    profile = decoder._engine.verifier.profile
+    profile = decoder._runtime.companion.profile
     for chance, drafts in ((0.0, False), (1.0, True)):
         profile.table[:] = [[chance] * len(row) for row in profile.table]
         assert (decoder.generate("red cat", 20).stats.drafted > 0) == drafts

@@ -29,7 +29,7 @@ def test_turns_that_grow_shrink_and_branch_equal_generate(family):
     model = native_model() if family == "native" else model
     decoder, history = Decoder(model), []
     if family == "fixed shapes":
-        ours = decoder._engine.model
+        ours = decoder._runtime.model
         ours.target = FixedTarget(ours.target.model, lambda run: run)
     for _ in range(12):
         kept = rng.choice([0, len(history), len(history), rng.randint(0, len(history))])
@@ -38,7 +38,7 @@ def test_turns_that_grow_shrink_and_branch_equal_generate(family):
         assert output == stock_greedy(model, prompt, 10)
         history = prompt + output
         if family == "fixed shapes":  # the kept session must not lock the static buffer
-            assert isinstance(decoder._memory.last_turn._turn.session, FixedSession)
+            assert isinstance(decoder._tenant.last_turn._kept.target, FixedSession)
 
 
 def test_a_turn_reads_only_its_new_tokens(unseen):
@@ -74,7 +74,7 @@ def test_a_timed_run_reuses_nothing(unseen):
     decoder, prompt = Decoder(tiny_model()), list(range(100))
     unseen.clear()
     for _ in range(2):
-        run_request(decoder._engine, prompt, 5, decoder._policy, decoder._memory)
+        run_request(decoder._runtime, prompt, 5, decoder._policy, decoder._tenant)
     assert sum(unseen) == 2 * 99
 
 
@@ -90,27 +90,27 @@ def test_a_short_request_gives_a_long_ones_memory_back():
     decoder = Decoder(tiny_model(), method="greedy")
     decoder.generate([1] * 4095, 2)
     decoder.generate([1, 2], 2)
-    assert decoder._memory.last_turn._turn.session.memory.shape[3] < 100
+    assert decoder._tenant.last_turn._kept.target.memory.shape[3] < 100
 
 
 def test_graphs_are_used_again_once_an_interrupted_request_is_gone():
     decoder = Decoder(tiny_model())
-    engine = decoder._engine
-    engine.model.target = FixedTarget(engine.model.target.model, lambda run: run)
-    interrupted = engine.model.target.open(1, 8)
+    runtime = decoder._runtime
+    runtime.model.target = FixedTarget(runtime.model.target.model, lambda run: run)
+    interrupted = runtime.model.target.open(1, 8)
     decoder.generate([1, 2, 3], 4)
     del interrupted
     decoder.generate([1, 2, 4], 4)
-    assert isinstance(decoder._memory.last_turn._turn.session, FixedSession)
+    assert isinstance(decoder._tenant.last_turn._kept.target, FixedSession)
 
 
 def test_tenants_take_the_static_buffer_in_turn():
     model = tiny_model()
     first = Decoder(model)
-    first._engine.model.target = FixedTarget(first._engine.model.target.model, lambda run: run)
+    first._runtime.model.target = FixedTarget(first._runtime.model.target.model, lambda run: run)
     chats = {first: [1, 2, 3], first.fork(): [7, 8, 9]}
     for decoder, chat in [*chats.items()] * 2:
         output = decoder.generate(chat, 6).token_ids
         assert output == stock_greedy(model, chat, 6)
-        assert isinstance(decoder._memory.last_turn._turn.session, FixedSession)
+        assert isinstance(decoder._tenant.last_turn._kept.target, FixedSession)
         chat += output

@@ -56,7 +56,7 @@ def test_a_request_speeds_up_only_its_own_tenants_later_ones(
 
     forgetful = Decoder(model, predictor=predictor, method=method, remember=False)
     assert cycles(forgetful) == cycles(forgetful) > second
-    assert forgetful._memory.last_turn._turn is None
+    assert forgetful._tenant.last_turn._kept is None
 
 
 def test_an_empty_cache_is_saved_and_loaded(tmp_path):
@@ -89,13 +89,13 @@ def test_a_bad_cache_file_is_named_and_changes_nothing(tmp_path):
     for place in (tmp_path, ".", None):
         with pytest.raises(HVDError, match="Cannot save"):
             decoder.save_cache(place)
-    assert len(decoder._memory.cache.outputs) == 1
+    assert len(decoder._tenant.cache.outputs) == 1
 
 
 def test_memory_is_flat_over_5000_requests(predictor):
     model, rng = native_model(num_hidden_layers=1), random.Random(0)
     decoder = Decoder(model, tiny_tokenizer(), predictor=predictor, method="hvd_tree")
-    decoder._engine.cache_settings = CacheSettings(max_tokens=500)
+    decoder._runtime.cache_settings = CacheSettings(max_tokens=500)
     decoder.clear_cache()
 
     def serve(requests):
@@ -117,5 +117,5 @@ def test_memory_is_flat_over_5000_requests(predictor):
         tracemalloc.stop()
     assert later_objects - objects < 500
     assert later_allocated - allocated < 100_000
-    cache = decoder._memory.cache
+    cache = decoder._tenant.cache
     assert cache._index._tokens == sum(map(len, cache.outputs)) <= 500

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from hvd import Decoder, HVDError
-from hvd.engine import loop as engine
-from hvd.engine.methods import METHODS
+from hvd.base.settings import METHODS
+from hvd.requests.request import Request
 from tiny import stock_greedy, tiny_model
 
 PROMPT = [0, 1, 2, 0, 1, 2, 0, 1]
@@ -41,8 +41,8 @@ def p_value(model, outputs):
 def sample(model, predictor, method, seed):
     decoder = Decoder(model, predictor=predictor, method=method)
     if method == "sv":  # its small models must draft from the same three tokens
-        verifier = decoder._engine.verifier
-        decoder._engine.verifier = replace(
+        verifier = decoder._runtime.companion
+        decoder._runtime.companion = replace(
             verifier, drafter=replace(verifier.drafter, vocabulary=3)
         )
     prompts = [PROMPT] * SAMPLES
@@ -60,15 +60,15 @@ def test_samples_fit_the_targets_distribution(model, predictor, method, cheap_dr
 
 
 def test_a_rule_that_favours_the_draft_does_not_fit(model, predictor, monkeypatch, cheap_drafts):
-    accept = engine.accept
+    accept = Request.accept
 
-    def lenient(tree, logits, request):
+    def lenient(request, tree, logits):
         logits = logits.clone()
         for token, parent in zip(tree.tokens[1:], tree.parents[1:], strict=True):
             logits[parent, token] += TEMPERATURE * math.log(2)
-        return accept(tree, logits, request)
+        return accept(request, tree, logits)
 
-    monkeypatch.setattr(engine, "accept", lenient)
+    monkeypatch.setattr(Request, "accept", lenient)
     results = sample(model, predictor, "suffix", seed=0)
     assert p_value(model, [result.token_ids for result in results]) < 0.001
 

@@ -91,9 +91,9 @@ def test_streams_may_overlap_and_be_abandoned():
     del dropped
     assert decoder.generate("cd", 60).text == expected[1]
     assert first + "".join(paused) == expected[0]
-    assert len(decoder._memory.cache.outputs) == 3  # so all that is indexed can be evicted
+    assert len(decoder._tenant.cache.outputs) == 3  # so all that is indexed can be evicted
     decoder.generate("cd", 1)
-    assert not decoder._gate._paused
+    assert not decoder._lock._abandoned
 
 
 def test_a_bad_stream_fails_before_it_is_read():

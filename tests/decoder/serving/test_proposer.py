@@ -7,9 +7,10 @@ import pytest
 from prometheus_client import REGISTRY
 from safetensors.numpy import save_file
 
-from hvd.allocation.paper_rule import Planner
 from hvd.allocation.step_costs import StepCosts
-from hvd.bundle.manifest import file_digest
+from hvd.allocation.tree_allocator import TreeAllocator
+from hvd.base.files import file_digest
+from hvd.base.tree import Tree
 from hvd.cache.candidates import CANDIDATE_FEATURES
 from hvd.cache.features import FEATURE_NAMES
 from hvd.serving.head_schedule import FIRST_DEPTH
@@ -129,8 +130,8 @@ def test_state_follows_requests_through_any_schedule(bundle, method, seed):
         assert proposer._open.keys() <= {request.name for request in server.running}
         for request in server.running:
             if state := proposer._open.get(request.name):
-                lookup = state.sources.lookup
-                assert lookup.length == request.length
+                lookup = state.lookup
+                assert state.length == request.length
                 assert lookup.output == request.script[: request.length][-len(lookup.output) :]
     server.drain()
     assert len(ended) > 20
@@ -175,9 +176,10 @@ def test_the_head_drafts_where_the_cache_cannot(bundle, method):
 
 def test_a_useless_head_is_seldom_asked(bundle):
     server = MockServer(bundle, head=lambda request: [255] * 8)
+    server.head_seconds = 0.1
     server.add("a", [1], noise(1500, 6))
     server.drain()
-    assert sum(server.head_depths[-200:]) < 220
+    assert np.count_nonzero(server.head_depths[-200:]) < 100
     assert max(server.head_depths[-200:]) <= 2
 
 
@@ -206,13 +208,16 @@ def test_drafts_shrink_on_a_server_that_is_never_steady(bundle, traffic):
     server = MockServer(bundle, lambda tokens: max(1, tokens / 24))
     for number in range(64):
         server.add(str(number), *editing(number))
+    alone = MockServer(bundle, lambda tokens: max(1, tokens / 24))
+    alone.add("a", *editing(0))
     for step in range(60):
+        alone.step()
         if traffic == "halves take turns":
             server.step(server.running[step % 2 :: 2])
         else:
             server.add(f"new {step}", [1, 2], [3], chunks=2)
             server.step()
-    assert mean_draft(server, 20) < 3
+    assert mean_draft(server, 20) < mean_draft(alone, 20) / 3
 
 
 @pytest.mark.parametrize("stalled", range(1, 12))
@@ -264,9 +269,13 @@ def test_chances_are_corrected_for_sampled_requests_alone(bundle):
     unfaithful = [token for seed in range(150) for token in (*text[:5], *noise(1, seed))]
     server.add("a", text, unfaithful, is_sampled=True)
     server.drain()
-    greedy, sampled = (server.proposer._calibrations[kind] for kind in (False, True))
-    assert greedy.apply([0.7]) == [0.7]
-    assert abs(sampled.apply([0.7])[0] - 0.7) > 0.02
+    calibrators, chain = (
+        server.proposer._tenant.learned.calibrators,
+        Tree.chain(0, [1], steps=[0.7]),
+    )
+    greedy, sampled = (calibrators[kind].apply(chain).chances[1] for kind in (False, True))
+    assert greedy == pytest.approx(0.7)
+    assert abs(sampled - 0.7) > 0.02
     assert counted("drafted_tokens_total", decoding="sampled") > 0
 
 
@@ -280,7 +289,7 @@ def test_a_fault_costs_one_empty_draft_and_a_log_line(bundle, monkeypatch, caplo
     for _ in range(5):
         server.step()
     with monkeypatch.context() as patch:
-        patch.setattr(*((Planner, "plan") if where == "planner" else (server, "_head")), fail)
+        patch.setattr(*((TreeAllocator, "plan") if where == "planner" else (server, "_head")), fail)
         assert server.step() == {}
     assert len(server.head_depths) == 6
     assert [record.getMessage() for record in caplog.records] == [
@@ -290,7 +299,7 @@ def test_a_fault_costs_one_empty_draft_and_a_log_line(bundle, monkeypatch, caplo
 
 
 def test_a_lasting_fault_does_not_fill_the_log(bundle, monkeypatch, caplog):
-    monkeypatch.setattr(Planner, "plan", None)
+    monkeypatch.setattr(TreeAllocator, "plan", None)
     server = MockServer(bundle)
     server.add("a", [1], noise(500, 12))
     assert server.drain() == 500
@@ -306,8 +315,10 @@ def test_ids_outside_the_vocabulary_are_harmless(bundle):
 
 
 def test_warming_up_goes_through_planning_and_leaves_nothing(bundle, monkeypatch):
-    plans, plan = [], Planner.plan
-    monkeypatch.setattr(Planner, "plan", lambda *given: plans.append(plan(*given)) or plans[-1])
+    plans, plan = [], TreeAllocator.plan
+    monkeypatch.setattr(
+        TreeAllocator, "plan", lambda *given: plans.append(plan(*given)) or plans[-1]
+    )
     compile_kernels(ServingSettings(bundle=str(bundle)), VOCABULARY)
     assert len(plans) == 1
     assert counted("open_requests") == 0
@@ -322,7 +333,7 @@ def test_warming_up_goes_through_planning_and_leaves_nothing(bundle, monkeypatch
     ids=["like a GPU", "like a CPU"],
 )
 def test_costs_are_learnt_despite_noise_and_stalls(seconds):
-    rng, costs = np.random.default_rng(0), StepCosts(32)
+    rng, costs = np.random.default_rng(0), StepCosts()
     for step in range(1500):
         rows = rng.choice([1, 1, 4, 32])
         drafted = rng.integers(0, rng.choice([1, 4, 16]), rows)
@@ -330,4 +341,19 @@ def test_costs_are_learnt_despite_noise_and_stalls(seconds):
         took = seconds(rows + drafted.sum()) * rng.uniform(0.9, 1.1) * stall
         costs.record(rng.integers(50, 500, rows), drafted + 1, 0, took)
     for tokens in (1, 2, 8, 64, 256):
-        assert costs.curve.of_tokens(tokens) == pytest.approx(seconds(tokens), rel=0.2)
+        assert costs.curve.of_pass(tokens) == pytest.approx(seconds(tokens), rel=0.2)
+
+
+@pytest.mark.parametrize("remember", [True, False])
+def test_a_forgetful_server_drafts_for_a_request_as_if_it_were_the_first(bundle, remember):
+    def first_draft(*earlier):
+        server = MockServer(bundle, head=lambda request: request.rest[:1], remember=remember)
+        for request in earlier:
+            server.add("earlier", *request)
+            server.drain()
+        server.add("a", *copying(20))
+        server.step()
+        context = server.proposer._open["a"]
+        return context.calibrator.weights.tolist(), vars(context.learned.drafter_budget)
+
+    assert (first_draft(editing(21)) == first_draft()) != remember

@@ -39,7 +39,7 @@ def static_outputs(run):
 
 def on_fixed_shapes(stock, capture=static_outputs, **options):
     decoder = Decoder(stock, **options)
-    decoder._engine.model.target = FixedTarget(LeanModel(stock), capture)
+    decoder._runtime.model.target = FixedTarget(LeanModel(stock), capture)
     return decoder
 
 
@@ -64,13 +64,13 @@ def test_fixed_shapes_change_neither_tokens_nor_cycles(method, drafter):
         assert result.token_ids == stock_greedy(stock, prompt, 40)
         assert result.stats.cycles == expected.stats.cycles
     assert 0 < len(captured) <= 20
-    assert padded._engine.model.target.capture is counting
+    assert padded._runtime.model.target.capture is counting
 
 
 def test_a_request_captures_nothing_after_capture_all():
     stock, captured = tiny_model(), []
     decoder = on_fixed_shapes(stock, lambda run: captured.append(run) or run)
-    decoder._engine.model.target.capture_all(len(PROMPT) + 150, ())
+    decoder._runtime.model.target.capture_all(len(PROMPT) + 150, ())
     before = len(captured)
     assert decoder.generate(PROMPT, 150).token_ids == stock_greedy(stock, PROMPT, 150)
     assert len(captured) == before
@@ -110,7 +110,7 @@ def test_every_dtype_stays_within_its_margin(device, dtype, drafter):
     build = Decoder if device == "cuda" else on_fixed_shapes
     decoders = {method: build(stock, method=method, drafter=drafter) for method in METHODS}
     outputs = {name: each.generate(PROMPT, 60).token_ids for name, each in decoders.items()}
-    model = decoders["drafter"]._engine.model
+    model = decoders["drafter"]._runtime.model
     assert model.target.capture is not None
     exactness = Exactness(stock, model, None)
     assert exactness.check("the prompt", PROMPT, outputs) <= exactness.margin

@@ -4,11 +4,11 @@ import shutil
 import pytest
 
 from hvd import Decoder, Predictor
+from hvd.engine.methods import make_policy
 from hvd_train.common.config_file import build_config, read_sections
 from hvd_train.common.corpus import read_traces, sample_traces
 from hvd_train.common.files import folder_digest
-from hvd_train.evaluate.write import _estimated
-from hvd_train.training.network import FeatureNetwork
+from hvd_train.export.tuning import assumed_simulator
 from runs import (
     error_of,
     fresh_stages,
@@ -77,13 +77,13 @@ def test_the_estimate_counts_the_cycles_that_decoding_takes(finished):
         build_config(read_sections(finished.config)),
         Predictor.load(finished.bundle),
     )
-    timed = [trace for trace, _ in sample_traces(read_traces(finished.output), "test", 3)]
-    network = FeatureNetwork.load(finished.bundle / "predictor.safetensors")
-    estimated = _estimated(config, predictor, network, timed)[0]["methods"]["suffix"]
-    assert (
-        estimated["cycles_per_1k"]
-        == metrics_of(finished.output)["methods"]["suffix"]["cycles_per_1k"]
-    )
+    samples = sample_traces(read_traces(finished.output), "test", 99)
+    policies = {"suffix": make_policy("suffix", predictor)}
+    tallies = assumed_simulator(config, predictor).run(policies, [t for t, _ in samples])["suffix"]
+    decoder = Decoder.from_pretrained(finished.bundle, method="suffix")
+    live = [decoder.fork().generate(prompt, 48).stats.cycles for _, prompt in samples]
+    assert [tally.cycles for tally in tallies] == live
+    assert len(set(live)) > 3
 
 
 def test_a_drafter_that_cannot_run_gets_the_papers_threshold(from_logs, model_folder, tmp_path):

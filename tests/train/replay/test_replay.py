@@ -3,12 +3,17 @@ import random
 import numpy as np
 import pyarrow as pa
 
+from hvd.allocation.costs import PassCosts
+from hvd.allocation.paper_rule import PaperRule
 from hvd.base.settings import CacheSettings
+from hvd.base.tree import Tree
+from hvd.cache.successors import Successors
 from hvd.cache.suffix_cache import SuffixCache
-from hvd_train.common.corpus import Request, Trace
+from hvd_train.common.corpus import PromptRow, Trace
 from hvd_train.replay import states as replay
 from hvd_train.replay.states import plan_shards, replay_shard, replay_traces
-from hvd_train.simulation.cycles import CostModel, Course, Offers, simulate
+from hvd_train.simulation.cycles import Simulator, Tally
+from hvd_train.simulation.drafts import Fallback
 from hvd_train.training import dataset as states
 from hvd_train.training.dataset import States
 
@@ -17,7 +22,7 @@ CLASSES = np.zeros(1, np.uint8)
 
 def trace(name, output, split="train", prompt=(1,), turn=0, shared=0, was_cut=False):
     ids = np.array(prompt, np.int32)
-    request = Request(f"{name}/{turn}", "w", split, name, name, turn, None, shared, ids, ids[:0])
+    request = PromptRow(f"{name}/{turn}", "w", split, name, name, turn, None, shared, ids, ids[:0])
     return Trace(request, np.array(output, np.int32), was_cut)
 
 
@@ -73,9 +78,14 @@ def test_streamed_batches_hold_each_state_once(finished, monkeypatch):
     assert rows(streamed.batches(100, np.random.default_rng(0))) == whole
 
 
-def test_simulation_counts_cycles_and_costs():
-    cache = Offers(drafted=[4, 0, 4, 0, 0, 0, 0, 0], accepted=[0, 0, 4, 0, 0, 0, 0, 0])
-    fallback = Offers(drafted=[2] * 8, accepted=[1] * 8)
-    course = Course("w", cache, fallback, {"hvd": [1, 9, 5, 0, 0, 0, 0, 0]})
-    tally = simulate([course], "hvd", 3, CostModel.linear(token=0.25, drafter=0.5))
-    assert (tally.tokens, tally.cycles, tally.cache_cycles, tally.cost) == (8, 3, 1, 2 + 2 + 2)
+def test_simulation_counts_cycles_and_prices_drafts_of_any_length():
+    settings = CacheSettings(max_depth=256, max_draft_tokens=100)
+    copy = trace("t", [*range(100, 201), 7, 8], prompt=[*range(250), *range(100)])
+    fallback = Fallback(lambda trace, at, root: Tree.chain(root, [7, 9], "drafter"), cost=0.5)
+    simulator = Simulator(
+        SuffixCache(settings), Successors.empty(8), PassCosts.linear(0.25), fallback
+    )
+    rule = PaperRule(lambda lookup: len(lookup.draft), 100, drafter="fallback")
+    assert simulator.run({"rule": rule}, [copy])["rule"] == [
+        Tally(103, cycles=2, cache_cycles=1, cost=(1 + 25) + (1 + 0.5 + 0.5), cache=100, drafter=1)
+    ]

@@ -99,7 +99,7 @@ def test_the_analyses_of_known_drafts():
     drafts = pl.DataFrame(
         {"workload": list("aaab"), "accepted": [0, 7, 20, 6], "predicted": [6.5, 7.0, 1.5, 0.1]}
     )
-    assert payoff.selection(drafts, 6).rows() == [
+    assert payoff.by_workload(drafts, 6).rows() == [
         ("a", 3, 2 / 3, 2 / 3, 0.5, 0.5),
         ("b", 1, 1, 0, None, 0),
         ("all together", 4, 0.75, 0.5, 0.5, 1 / 3),

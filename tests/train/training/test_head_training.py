@@ -48,7 +48,7 @@ def test_muon_moves_weights_as_torchs_does(shape, dtype):
     start = torch.randn(shape)
     ours, theirs = (torch.nn.Parameter(start.clone()) for _ in range(2))
     optimizers = [
-        Muon([ours], 0.1, dtype),
+        Muon([ours], dtype, weight_decay=0.1),
         torch.optim.Muon([theirs], weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
     ]
     for gradient in torch.randn(4, *shape):

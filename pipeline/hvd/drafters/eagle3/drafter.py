@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hvd.allocation.context import LearnedState
 from hvd.base.tree import Tree
-from hvd.drafters.eagle3.head import Head
+from hvd.cache.successors import Successors
+from hvd.drafters.eagle3.head import Eagle3Head
 from hvd.requests.request import Request
 from hvd.targets.interface import Block, Scores, to_device
 from hvd.targets.lean.layers import attend, attention_bias
@@ -17,13 +17,13 @@ from hvd.targets.lean.layers import attend, attention_bias
 
 @dataclass(frozen=True)
 class Eagle3:
-    head: Head
+    head: Eagle3Head
     taps: Sequence[int]
     draft_tokens: int  # without the root
     depth: int  # passes after the first, so nodes lie up to one level deeper
     top_k: int
 
-    def open(self, rows: int, lessons: LearnedState) -> "Eagle3Rows":
+    def open(self, rows: int, successors: Successors, learns: bool) -> "Eagle3Rows":
         return Eagle3Rows([Eagle3Drafting(self) for _ in range(rows)])
 
 

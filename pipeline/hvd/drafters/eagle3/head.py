@@ -71,7 +71,7 @@ def _damaged(name: str, cause: str) -> HVDError:
     return HVDError(f"The EAGLE3 head {name} is damaged ({cause}); download it again.")
 
 
-class Head:
+class Eagle3Head:
     """A row pairs a state with the *following* token. Its output is its children's state."""
 
     def __init__(

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from hvd.base.errors import HVDError
+from hvd.base.settings import SERVED_DRAFT_TOKENS
 from hvd.bundle.predictor import Predictor
 from hvd.drafters.eagle3.config import read_head_config
 from hvd.engine.methods import make_policy
@@ -19,7 +20,6 @@ from hvd.targets.loading import load_config, load_tokenizer
 
 WORKER = "hvd.serving.vllm_worker.Worker"
 NO_HEAD = "hvd.serving.vllm_worker.NoHead"
-DRAFT_TOKENS = 32
 
 _ENVIRONMENT = {"VLLM_USE_V2_MODEL_RUNNER": "0"}
 _UNLESS_SET = {
@@ -67,7 +67,7 @@ def plan_launch(
     model: str | None = None,
     head: str | None = None,
     uses_head: bool = True,
-    draft_tokens: int = DRAFT_TOKENS,
+    draft_tokens: int = SERVED_DRAFT_TOKENS,
 ) -> Launch:
     """`options` are the user's own for vLLM, and win over our defaults."""
     predictor = Predictor.load(settings.bundle)

@@ -1,5 +1,8 @@
 """All contact with vLLM's internals: a worker whose model runner asks the proposer for drafts."""
 
+from hvd.native.logits import top_tokens
+from hvd.serving.head_schedule import HeadSchedule
+from hvd.serving.step import BatchRow
 from hvd.serving.vllm.launch import WORKER
 
 # ruff: noqa: E402
@@ -17,10 +20,9 @@ from vllm.v1.sample import rejection_sampler
 
 from hvd.base.errors import HVDError
 from hvd.bundle.predictor import Predictor
-from hvd.native.logits import top_tokens
-from hvd.serving.head_schedule import FIRST_DEPTH, Head
+from hvd.serving.head_schedule import FIRST_DEPTH
 from hvd.serving.proposer import Proposer
-from hvd.serving.step import Row, Step
+from hvd.serving.step import Step
 from hvd.serving.warm_up import compile_kernels
 from hvd.targets.loading import load_tokenizer
 
@@ -92,7 +94,7 @@ def make_proposer(config: Any) -> Proposer:
     vocabulary = config.model_config.get_vocab_size()
     compile_kernels(settings, vocabulary)
     in_lockstep = config.parallel_config.world_size > config.parallel_config.pipeline_parallel_size
-    head = Head(in_lockstep) if drafts.method == "eagle3" else None
+    head = HeadSchedule(in_lockstep) if drafts.method == "eagle3" else None
     return Proposer(settings, vocabulary, drafts.num_speculative_tokens, head)
 
 
@@ -153,7 +155,7 @@ class Hooks:
             request = runner.requests[name]
             most = request.sampling_params.max_tokens or runner.max_model_len
             rows.append(
-                Row(
+                BatchRow(
                     name,
                     batch.token_ids_cpu[index, : batch.num_tokens_no_spec[index]],
                     len(sampled[index]),

@@ -126,10 +126,15 @@ class LeanModel:
             hidden = layer.output(mixed if real is None else mixed[real]).add_(hidden)
             normalised = self._normalise(hidden, layer.mlp_norm)
             hidden = gated_mlp(normalised, layer.gate_up, layer.down).add_(hidden)
+        if len(self.layers) in taps:
+            tapped[len(self.layers)] = self.final_state(hidden)
         return hidden, torch.cat([tapped[number] for number in taps], -1) if taps else None
 
+    def final_state(self, hidden: Tensor) -> Tensor:
+        return self._normalise(hidden, self._norm.to(hidden.dtype))
+
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._head(self._normalise(hidden, self._norm.to(hidden.dtype)))
+        return self._head(self.final_state(hidden))
 
     def _normalise(self, hidden: Tensor, weight: Tensor | None) -> Tensor:
         return rms_norm(hidden, hidden.shape[-1:], weight, self.epsilon)

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hvd.base.files import digest
 from hvd.targets.interface import Block
 from hvd.targets.model import Model
-from hvd_train.common.corpus import read_requests, whole_prompts
-from hvd_train.common.tables import TRACES, arrays, shards
+from hvd_train.common.corpus import read_predictions, read_traces, whole_prompts
 
 _SHORTEST_OUTPUT = 2  # the first token is never drafted
 
@@ -26,26 +26,13 @@ class Example:
 
 def read_examples(output: Path, max_tokens: int) -> list[Example]:
     """Training prompts only, each once. An output is cut where the whole reaches `max_tokens`."""
-    requests = read_requests(output)
-    prompts = {
-        request.id: prompt
-        for request, prompt in zip(requests, whole_prompts(requests), strict=True)
-        if request.split == "train" and len(prompt) + _SHORTEST_OUTPUT <= max_tokens
-    }
-    examples = {}
-    for path in shards(output / "traces"):
-        table = TRACES.read(path)
-        for row, output_ids in enumerate(arrays(table["output_ids"])):
-            prompt = prompts.get(table["id"][row].as_py())
-            if prompt is None or len(output_ids) < _SHORTEST_OUTPUT:
-                continue
-            kept = max_tokens - len(prompt)
-            top_ids, top_probs = (
-                torch.tensor(table[name][row].values.flatten().to_numpy()).view(len(output_ids), -1)
-                for name in ("top_ids", "top_probs")
-            )
-            tokens = torch.from_numpy(np.concatenate([prompt, output_ids[:kept]])).long()
-            examples[table["key"][row].as_py()] = Example(tokens, top_ids[:kept], top_probs[:kept])
+    traces = [trace for trace in read_traces(output) if trace.request.split == "train"]
+    predictions, examples = read_predictions(output, traces), {}
+    for trace, prompt in zip(traces, whole_prompts(t.request for t in traces), strict=True):
+        if (kept := min(len(trace.output), max_tokens - len(prompt))) >= _SHORTEST_OUTPUT:
+            tokens = torch.from_numpy(np.concatenate([prompt, trace.output[:kept]])).long()
+            top = (torch.from_numpy(part[:kept]) for part in predictions[trace.request.id])
+            examples[digest(prompt.tolist())] = Example(tokens, *top)
     return [examples[key] for key in sorted(examples)]
 
 

@@ -1,15 +1,17 @@
 """The head as a Lightning module, trained by EAGLE3's training-time test."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import lightning
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import dropout, linear
+from transformers.optimization import get_linear_schedule_with_warmup
 
 from hvd.drafters.eagle3.config import HeadConfig
-from hvd.drafters.eagle3.head import Head, weight_shapes
+from hvd.drafters.eagle3.head import Eagle3Head, weight_shapes
 from hvd.targets.lean.layers import attend, attention_bias
 from hvd.targets.lean.linear import Linear
 from hvd_train.common.config import HeadTrainingConfig
@@ -23,7 +25,9 @@ _WEIGHT_DECAY = 0.1
 _GRADIENT_NORM = 0.5
 
 
-def unroll(head: Head, tokens: Tensor, features: Tensor, outputs: int, steps: int) -> list[Tensor]:
+def unroll(
+    head: Eagle3Head, tokens: Tensor, features: Tensor, outputs: int, steps: int
+) -> list[Tensor]:
     """The logits that drafting would give at each depth, were all drafted tokens right.
 
     Row i of step r predicts output token i + r + 1. It sees the committed rows up to its own, and
@@ -90,26 +94,26 @@ class HeadTraining(lightning.LightningModule):
         self.zero_grad()
         self.manual_backward(loss)
         nn.utils.clip_grad_norm_(self.parameters(), _GRADIENT_NORM)
-        # Two optimisers each count as a step.
-        done = (self.global_step // 2 + 0.5) / self.trainer.estimated_stepping_batches
-        share = min(done / _WARM_UP_SHARE, (1 - done) / (1 - _WARM_UP_SHARE))
-        optimizers: Any = self.optimizers()
-        for optimizer in optimizers:
-            for group in optimizer.optimizer.param_groups:
-                group["lr"] = share * self._settings.learning_rate
-            optimizer.step()
+        steppers: Any = self.optimizers(), self.lr_schedulers()
+        for stepper in chain(*steppers):
+            stepper.step()
 
     def validation_step(self, batch: list[Example], index: int) -> None:
         loss, accuracy = self._score(batch)
         self.log_dict({"held_out_loss": loss, "held_out_accuracy": accuracy}, batch_size=len(batch))
 
-    def configure_optimizers(self) -> list[torch.optim.Optimizer]:
+    def configure_optimizers(self) -> Any:
         """Muon learns the layer in far fewer steps than AdamW, which matters on little data."""
         named = self._named()
         matrices = [named.pop(name) for name in self._names if name == "fc" or "_proj" in name]
-        return [
-            Muon(matrices, _WEIGHT_DECAY, self._frozen["embed_tokens"].dtype),
-            torch.optim.AdamW(named.values(), betas=(0.9, 0.95), weight_decay=0),
+        rate, steps = self._settings.learning_rate, int(self.trainer.estimated_stepping_batches)
+        optimizers = [
+            Muon(matrices, self._frozen["embed_tokens"].dtype, lr=rate, weight_decay=_WEIGHT_DECAY),
+            torch.optim.AdamW(named.values(), rate, betas=(0.9, 0.95), weight_decay=0),
+        ]
+        warm_up = int(_WARM_UP_SHARE * steps)
+        return optimizers, [
+            get_linear_schedule_with_warmup(it, warm_up, steps) for it in optimizers
         ]
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, loader: int) -> Any:
@@ -122,7 +126,7 @@ class HeadTraining(lightning.LightningModule):
         """Cross-entropy with the target's distribution, and how often the first guess is right."""
         dtype = self._frozen["embed_tokens"].dtype  # the master weights stay in float32
         weights = {name: weight.to(dtype) for name, weight in self._named().items()}
-        head = Head(self._config, {**self._frozen, **weights}, _trainable)
+        head = Eagle3Head(self._config, {**self._frozen, **weights}, _trainable)
         loss, right = torch.zeros(2, device=self.device)
         for example in batch:
             features = self._features.of(example) * self._frozen["feature_scale"]

@@ -17,8 +17,9 @@ _ITERATIONS = 5
 
 
 class Muon(torch.optim.Optimizer):
-    def __init__(self, matrices: Iterable[Tensor], weight_decay: float, dtype: torch.dtype) -> None:
-        super().__init__(matrices, {"lr": 0.0, "weight_decay": weight_decay})
+    def __init__(self, matrices: Iterable[Tensor], dtype: torch.dtype, **defaults: float) -> None:
+        """`defaults` are lr and weight_decay."""
+        super().__init__(matrices, defaults)
         self._dtype = dtype
 
     def step(self, closure: Any = None) -> Any:

@@ -1,0 +1,44 @@
+"""A policy decides which drafts are verified. Its callers differ only in what they pass in."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from hvd.allocation.context import DraftContext
+from hvd.allocation.costs import PassCosts
+from hvd.base.tree import Tree
+from hvd.native.logits import Predictions
+
+Contexts = Mapping[int, DraftContext]  # by row
+# Asks the drafter about some rows. It gives their trees, and what each of them cost.
+Propose = Callable[[Sequence[int]], tuple[Mapping[int, Tree], float]]
+# "model" is the fallback drafter, unless that is Token Recycling.
+DrafterRole = Literal["fallback", "model", "companion"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    """This base class drafts nothing."""
+
+    drafter: DrafterRole | None = None
+    cuts: Literal["never", "batches", "always"] = "batches"  # drafts, to what their costs allow
+
+    @property
+    def uses_cache(self) -> bool:
+        return False
+
+    def plan(
+        self, contexts: Contexts, propose: Propose | None, costs: Callable[[], PassCosts]
+    ) -> dict[int, Tree]:
+        """Each row's draft. `costs` is called only if they matter, since it may time the model."""
+        return {row: Tree.chain(context.root) for row, context in contexts.items()}
+
+    def learn(
+        self,
+        context: DraftContext,
+        tree: Tree,
+        path: Sequence[int],
+        predictions: Callable[[], Predictions | None],
+    ) -> None:
+        """From a verified tree, once `context` has committed its tokens."""
+        context.calibrator.learn(tree, path)

@@ -1,0 +1,45 @@
+"""Recognises an EAGLE3 head, and loads it."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from hvd.base.settings import DraftSettings
+from hvd.drafters.eagle3.config import HeadConfig, read_head_config
+from hvd.drafters.eagle3.drafter import Eagle3
+from hvd.drafters.eagle3.head import Eagle3Head, checked_weights, weight_shapes
+from hvd.drafters.eagle3.weights import read_tensors, weight_file
+from hvd.targets.model import Model
+
+
+@dataclass(frozen=True)
+class Eagle3Kind:
+    name: str
+    config: HeadConfig
+    settings: DraftSettings
+
+    @classmethod
+    def read(cls, settings: DraftSettings) -> Self | None:
+        config = read_head_config(name := str(settings.model), settings)
+        return cls(name, config, settings) if config else None
+
+    def check(self, target: Any, tokenizer: Any) -> None:
+        self.config.check_target(self.name, target)
+        if Path(self.name).is_dir():
+            weight_file(self.name)
+
+    def count_parameters(self) -> int:
+        return sum(map(math.prod, weight_shapes(self.config).values()))
+
+    def load(self, model: Model, tokenizer: Any) -> Eagle3:
+        name, config, settings = self.name, self.config, self.settings
+        taps = config.check_target(name, model.config)
+        head = Eagle3Head(
+            config, checked_weights(name, config, read_tensors(name), model.embedding)
+        )
+        draft_tokens, depth, top_k = (7, 3, 3) if model.target.device.type == "cpu" else (31, 8, 4)
+        depth = depth if settings.depth is None else settings.depth
+        return Eagle3(
+            head, taps, settings.draft_tokens or draft_tokens, depth, settings.top_k or top_k
+        )

@@ -1,0 +1,93 @@
+"""Chooses the stages of a run, and runs them after the preflight."""
+
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from hvd.base.errors import HVDError
+from hvd.base.files import partial_name
+from hvd.bundle.manifest import Bundle
+from hvd.bundle.predictor import Predictor
+from hvd_train.common.config import Config
+from hvd_train.common.target import target_config, target_tokenizer
+from hvd_train.common.workers import is_extra_process
+from hvd_train.evaluate.summary import print_summary
+from hvd_train.evaluate.write import evaluate_bundle
+from hvd_train.preflight.checks import preflight
+from hvd_train.preflight.dry_run import print_dry_run
+from hvd_train.replay.states import write_replay
+from hvd_train.report.other_runs import read_other_runs
+
+from . import drafter, evaluate, export, prompts, replay, report, traces, train
+from .stage import Stage, run_stages
+
+STAGES = [
+    module.STAGE for module in (prompts, traces, drafter, replay, train, export, evaluate, report)
+]
+
+
+def run(config: Config, output: Path, last: str | None, bundle: Path | None) -> None:
+    """With a `bundle`, it trains nothing and scores that."""
+    if is_extra_process():
+        train.run(config, output, partial_name(output / "train"))
+        return
+    stages = _scoring_stages(Bundle(bundle), config, output) if bundle else STAGES
+    names = [stage.name for stage in stages]
+    if last is not None and last not in names:
+        raise HVDError(f"--evaluate has no stage {last}; use one of {', '.join(names)}.")
+    if last in (None, "report"):
+        read_other_runs(config.report.compare)  # a wrong path must not show only at the end
+    preflight(
+        config,
+        needs_hub_data=last == "prompts" or not (output / "prompts").is_dir(),
+        needs_weights=last not in ("prompts", "replay", "train", "report"),
+    )
+    run_stages(stages[: names.index(last or names[-1]) + 1], config, output, last)
+    if last in (None, "evaluate"):
+        print_summary(output / "evaluate" / "metrics.json")
+    if last in (None, "report"):
+        print(f"Report: {output / 'report' / 'index.html'}")
+
+
+def dry_run(config: Config) -> None:
+    with suppress(HVDError):  # the preflight names the cause, and all others with it
+        print_dry_run(config)
+    preflight(config, needs_hub_data=True, needs_weights=True)
+
+
+def _scoring_stages(bundle: Bundle, config: Config, output: Path) -> list[Stage]:
+    """Every new prompt is a test prompt."""
+    if (output / "train").exists() or (output / "export").exists():
+        raise HVDError(f"{output} holds a training run; give --evaluate another --output.")
+    vocabulary = target_config(config.target).vocab_size
+    Predictor(bundle).check_tokens(vocabulary, target_tokenizer(config.target))
+    return [
+        replace(
+            prompts.STAGE,
+            settings=lambda config: [prompts.settings(config), "test"],
+            run=partial(prompts.run, only_split="test"),
+        ),
+        traces.STAGE,
+        replace(
+            replay.STAGE,
+            settings=lambda config: bundle.manifest,
+            run=partial(write_replay, bundle=bundle),
+        ),
+        replace(
+            evaluate.STAGE,
+            reads=("prompts", "traces", "replay"),
+            settings=lambda config: [
+                evaluate.settings(config),
+                bundle.manifest,
+                config.export.costs,
+            ],
+            run=partial(evaluate_bundle, bundle=bundle.folder),
+        ),
+        replace(
+            report.STAGE,
+            reads=("prompts", "replay", "evaluate"),
+            settings=lambda config: [report.settings(config), bundle.folder.absolute()],
+            run=partial(report.run, bundle=bundle.folder),
+        ),
+    ]
