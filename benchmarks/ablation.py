@@ -5,55 +5,51 @@ python benchmarks/ablation.py artifacts/smollm2_360m
 These are estimates. Nothing is retrained, and the prompt's pass and the drafting are left out.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import typer
 
 from finished_run import FinishedRun
 from hvd.allocation.costs import PassCosts
+from hvd.allocation.tree_allocator import TreeAllocator
 from hvd.base.commands import command
-from hvd.cache.sources import CandidateSources
 from hvd.cache.successors import Successors
 from hvd.cache.suffix_cache import SuffixCache
-from hvd_train.common.corpus import read_predictions
+from hvd.engine.methods import make_policy
 from hvd_train.simulation.cycles import Tally
 from interleaving import print_table
 
 
-class FixedSize:
-    """An allocator that believes so many draft tokens to be free."""
+@dataclass(frozen=True)
+class FixedSize(TreeAllocator):
+    """It believes so many draft tokens to be free, and no more."""
 
-    def __init__(self, allocator, size):
-        self.costs = allocator.costs
-        self.plan = replace(allocator, costs=PassCosts(by_size=[1] * (size + 1))).plan
+    size: int = 0
+
+    def plan(self, contexts, propose, costs):
+        believed = PassCosts(tokens=[self.size + 1, self.size + 2], costs=[1, 1e9])
+        return super().plan(contexts, propose, lambda: believed)
 
 
 def main(run: Path, prompts: int = 20):
     finished = FinishedRun(run)
-    engine, samples = finished.engine, finished.samples("test", prompts)
-    known = read_predictions(run, {trace.request.id for trace, _ in samples})
-    whole = finished.predictor.allocator(engine.costs)
-    empty = Successors.empty(engine.model.vocabulary)
+    traces = [trace for trace, _ in finished.samples("test", prompts)]
+    whole, runtime = make_policy("hvd_tree", finished.predictor), finished.runtime
 
-    def replay(
-        allocator=whole, outputs=engine.warm.outputs, table=engine.warm.successors, own=known
-    ):
-        cache, tallies = SuffixCache(engine.cache_settings, outputs), []
-        for trace, prompt in samples:
-            with cache.trial(prompt) as lookup:
-                sources = CandidateSources(lookup, table, whole.token_classes)
-                predictions = own.get(trace.request.id)
-                tallies.append(simulate_tree(allocator, sources, trace.output, predictions))
-        return Tally.total(tallies)
+    def replay(policy=whole, **changes):
+        return Tally.total(finished.simulator(traces, **changes).run({0: policy}, traces)[0])
 
+    empty = Successors.empty(runtime.model.vocabulary)
     tallies = {
         "hvd_tree": replay(),
-        "chains only": replay(replace(whole, branches=False)),
-        **{f"always {size} draft tokens": replay(FixedSize(whole, size)) for size in (4, 7, 15)},
-        "without the target's predictions in this request": replay(own={}),
-        "without any of its predictions": replay(table=empty, own={}),
-        "without earlier outputs": replay(outputs=[]),
+        "chains only": replay(branches=False),
+        **{
+            f"always {n} draft tokens": replay(FixedSize(**vars(whole), size=n)) for n in (4, 7, 15)
+        },
+        "without the target's predictions in this request": replay(predictions={}),
+        "without any of its predictions": replay(successors=empty, predictions={}),
+        "without earlier outputs": replay(cache=SuffixCache(runtime.cache_settings)),
     }
     rows = [
         (name, f"{tally.tokens / tally.cycles:.2f}", f"{tallies['hvd_tree'].cost / tally.cost:.2f}")

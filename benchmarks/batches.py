@@ -14,8 +14,10 @@ from pathlib import Path
 import typer
 
 from finished_run import FinishedRun
+from hvd.allocation.paper_rule import PaperRule
 from hvd.allocation.policy import Policy
 from hvd.base.commands import command
+from hvd.engine.loop import Engine
 from hvd.engine.methods import make_policy
 from hvd.requests.request import Request
 from hvd.requests.results import result_of
@@ -25,27 +27,29 @@ LENGTHS = (1, 2, 3, 4, 5)
 
 
 def contenders(run):
-    engine = run.engine
-    found = {"plain": (engine, Policy())}
+    runtime = run.runtime
+    found = {"plain": (runtime, Policy())}
     for length in LENGTHS:
-        fixed = copy.copy(engine)
-        fixed.fallback = replace(engine.verifier.drafter, draft_tokens=length, least_chance=0)
-        found[f"fixed {length}"] = fixed, Policy(drafter="fallback")
-    engine.drafter("allocator")
-    return found | {name: (engine, make_policy(name, run.predictor)) for name in ("sv", "hvd_tree")}
+        fixed = copy.copy(runtime)
+        fixed.fallback = replace(runtime.companion.drafter, draft_tokens=length, least_chance=0)
+        found[f"fixed {length}"] = fixed, PaperRule(drafter="fallback", cuts="never")
+    return found | {
+        name: (runtime, make_policy(name, run.predictor)) for name in ("sv", "hvd_tree")
+    }
 
 
 def race(entrants, prompts, most, rows):
     """They take turns by the pass, always the one with the fewest tokens, so drift hits all."""
-    requests, passes, seconds = {}, {}, dict.fromkeys(entrants, 0.0)
-    for name, (engine, policy) in entrants.items():
-        requests[name] = [Request(list(ids), engine.model.rules_for(ids, most)) for ids in prompts]
-        passes[name] = engine.decode(requests[name], policy, engine.new_memory(), rows)
-    while passes:
-        name = min(passes, key=lambda name: sum(len(r.tokens) for r in requests[name]))
+    requests, engines, seconds = {}, {}, dict.fromkeys(entrants, 0.0)
+    for name, (runtime, policy) in entrants.items():
+        requests[name] = [Request(list(ids), runtime.model.rules_for(ids, most)) for ids in prompts]
+        engines[name] = Engine(runtime, policy, runtime.new_tenant(), rows)
+        engines[name].add(*requests[name])
+    while engines:
+        name = min(engines, key=lambda name: sum(len(r.tokens) for r in requests[name]))
         started = time.perf_counter()
-        if next(passes[name], StopIteration) is StopIteration:
-            del passes[name]
+        if not engines[name].step():
+            del engines[name]
         seconds[name] += time.perf_counter() - started
     return seconds, {name: list(map(result_of, requests[name])) for name in entrants}
 

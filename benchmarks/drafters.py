@@ -10,7 +10,9 @@ import typer
 
 from finished_run import FinishedRun
 from hvd.base.commands import command
+from hvd.drafters.kinds import find_drafter
 from hvd.engine.methods import make_policy
+from hvd.requests.results import result_of
 from hvd_train.common.progress import progress
 from hvd_train.evaluate.timing import run_request
 from interleaving import print_table
@@ -20,22 +22,22 @@ TREES = [{"draft_tokens": 7, "depth": 3, "top_k": 3}, {"draft_tokens": 31, "dept
 
 def main(run: Path, prompts_per_workload: int = 5, max_new_tokens: int = 128):
     finished = FinishedRun(run)
-    engine, bundle, policy = (
-        finished.engine,
+    runtime, bundle, policy = (
+        finished.runtime,
         finished.predictor.bundle,
         make_policy("drafter", None),
     )
-    memory, samples = engine.new_memory(), finished.samples("test", prompts_per_workload)
+    tenant, samples = runtime.new_tenant(), finished.samples("test", prompts_per_workload)
 
     rows = []
     for tree in TREES:
         for name, source in (("bundle's", bundle.drafter().model), ("Token Recycling", None)):
             settings = bundle.drafter().model_copy(update={**tree, "model": source})
-            engine.fallback = make_drafter(settings, engine.model, finished.tokenizer)
+            runtime.fallback = find_drafter(settings).load(runtime.model, finished.tokenizer)
             tokens, cycles = Counter(), Counter()
             with progress(name, len(samples)) as advance:
                 for trace, prompt in samples:
-                    result = run_request(engine, prompt, max_new_tokens, policy, memory)
+                    result = result_of(run_request(runtime, prompt, max_new_tokens, policy, tenant))
                     for workload in ("all", trace.request.workload):
                         tokens[workload] += len(result.token_ids)
                         cycles[workload] += result.stats.cycles

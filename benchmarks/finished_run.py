@@ -1,13 +1,17 @@
 """Loads a finished run of hvd-train for a benchmark."""
 
+from dataclasses import replace
 from functools import cached_property
 
 from hvd import Predictor
 from hvd.base.machine import describe_machine
-from hvd.engine.loop import Engine
+from hvd.cache.suffix_cache import SuffixCache
+from hvd.engine.runtime import Runtime
 from hvd.targets.loading import load_model, load_tokenizer
 from hvd.targets.model import Model
-from hvd_train.common.corpus import read_traces, sample_traces
+from hvd_train.common.corpus import read_predictions, read_traces, sample_traces
+from hvd_train.simulation.cycles import Simulator
+from hvd_train.simulation.drafts import fixed_recycling
 
 
 class FinishedRun:
@@ -29,8 +33,20 @@ class FinishedRun:
         return load_model(self.name, self.dtype, revision=self.revision)
 
     @cached_property
-    def engine(self):
-        return Engine(Model(self.stock), self.tokenizer, self.predictor)
+    def runtime(self):
+        return Runtime(Model(self.stock), self.tokenizer, self.predictor)
+
+    def simulator(self, traces, **changes):
+        """For replaying `traces` at this machine's costs."""
+        runtime, warm = self.runtime, self.runtime.warm
+        simulator = Simulator(
+            SuffixCache(runtime.cache_settings, warm.outputs),
+            warm.successors,
+            runtime.costs,
+            fixed_recycling(3, warm.successors),
+            read_predictions(self.folder, traces),
+        )
+        return replace(simulator, **changes)
 
     def samples(self, split, per_workload, workloads=None):
         """Traces with their prompts. The workloads take turns."""

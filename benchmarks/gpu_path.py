@@ -19,9 +19,10 @@ from hvd.base.errors import HVDError
 from hvd.base.settings import DraftSettings
 from hvd.base.tree import Tree
 from hvd.drafters.eagle3.head import weight_shapes
-from hvd.engine.loop import Engine
 from hvd.engine.methods import make_policy
+from hvd.engine.runtime import Runtime
 from hvd.native.logits import best_tokens
+from hvd.requests.results import result_of
 from hvd.targets.interface import Block
 from hvd.targets.lean.fixed import WIDTHS, FixedTarget
 from hvd.targets.lean.session import LeanTarget
@@ -67,22 +68,26 @@ def time_passes(targets, prompt):
     print_table(["tokens verified", *(f"{name}, ms" for name in targets)], rows)
 
 
-def check_methods(stock, engine, prompt):
+def check_methods(stock, runtime, prompt):
     """Random weights accept few drafts, so this shows a cycle's cost and not a speed-up."""
     methods = ("greedy", "drafter", "suffix", "frequency_hybrid")
     contenders = {
         name: partial(
-            run_request, engine, prompt, policy=make_policy(name, None), memory=engine.new_memory()
+            run_request,
+            runtime,
+            prompt,
+            policy=make_policy(name, None),
+            tenant=runtime.new_tenant(),
         )
         for name in methods
     }
     _, results = interleave(contenders, [64, 64])  # the first round captures the graphs
-    last = {name: runs[-1] for name, runs in results.items()}
+    last = {name: result_of(runs[-1]) for name, runs in results.items()}
     print_table(
         ["method", "ms/cycle"],
         [(name, f"{1000 * r.stats.seconds / r.stats.cycles:.1f}") for name, r in last.items()],
     )
-    exactness = Exactness(stock, engine.model, None)
+    exactness = Exactness(stock, runtime.model, None)
     gap = exactness.check("of the benchmark", prompt, {n: r.token_ids for n, r in last.items()})
     print(f"Every token is within {gap:.3g} of the stock model's best (limit {exactness.margin}).")
 
@@ -106,8 +111,8 @@ def main(dtype: str = "float16", context: int = 1500, tiny: bool = False):
         {"stock": StockTarget(stock), "lean": LeanTarget(lean), "graphs": model.target}, prompt
     )
     with tempfile.TemporaryDirectory() as folder:
-        engine = Engine(model, drafter=DraftSettings(model=str(random_head(stock, Path(folder)))))
-    check_methods(stock, engine, prompt)
+        runtime = Runtime(model, drafter=DraftSettings(model=str(random_head(stock, Path(folder)))))
+    check_methods(stock, runtime, prompt)
     if model.target.capture is None:
         raise HVDError("A CUDA graph failed; see the warning above.")
 

@@ -12,8 +12,9 @@ import typer
 from finished_run import FinishedRun
 from hvd.base.commands import command
 from hvd.base.settings import DraftSettings
-from hvd.engine.loop import Engine
 from hvd.engine.methods import make_policy
+from hvd.engine.runtime import Runtime
+from hvd.requests.results import result_of
 from hvd_train.evaluate.timing import run_request
 from interleaving import interleave, print_table, ratio
 
@@ -27,18 +28,19 @@ def main(
     max_new_tokens: int = 96,
 ):
     finished = FinishedRun(run, model)
-    plain, predictor = finished.engine, finished.predictor
-    drafted = Engine(plain.model, finished.tokenizer, predictor, DraftSettings(model=draft_model))
+    plain, predictor = finished.runtime, finished.predictor
+    drafted = Runtime(plain.model, finished.tokenizer, predictor, DraftSettings(model=draft_model))
     entrants = {name: (plain, name) for name in ("greedy", "suffix", "hvd_tree")}
     entrants |= {f"{name}, draft model": (drafted, name) for name in ("hvd", "hvd_tree")}
     contenders = {}
-    for name, (engine, method) in entrants.items():
+    for name, (runtime, method) in entrants.items():
         policy = make_policy(method, predictor, 2 if method == "hvd" else None)
-        contenders[name] = partial(run_request, engine, policy=policy, memory=plain.new_memory())
+        contenders[name] = partial(run_request, runtime, policy=policy, tenant=plain.new_tenant())
         contenders[name]([1, 2, 3], 2)
         contenders[name] = partial(contenders[name], most=max_new_tokens)
     samples = finished.samples("test", prompts, workloads.split(","))
     _, results = interleave(contenders, [prompt for _, prompt in samples])
+    results = {name: list(map(result_of, requests)) for name, requests in results.items()}
 
     seconds = {name: [result.stats.seconds for result in found] for name, found in results.items()}
     rows = []

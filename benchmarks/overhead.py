@@ -8,7 +8,6 @@ Live, the model's pass has emptied the processor's caches, so a tight loop would
 import statistics
 import time
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -16,15 +15,17 @@ import numpy as np
 import typer
 
 from finished_run import FinishedRun
+from hvd.allocation.calibrator import Calibrator
 from hvd.base.commands import command
 from hvd.cache.suffix_cache import Lookup
+from hvd.engine.loop import Engine
 from hvd.engine.methods import make_policy
 from hvd.requests.request import Request
 
 BINS = 10
 
 
-def drafting_seconds(engine, policy, prompts, max_new_tokens):
+def drafting_seconds(runtime, policy, prompts, max_new_tokens):
     """For each cycle but a prompt's own: the seconds spent on drafting, and in all."""
     spent, cycles = [0.0], []
 
@@ -37,15 +38,14 @@ def drafting_seconds(engine, policy, prompts, max_new_tokens):
 
         return call
 
-    policy = replace(policy, payoff=policy.payoff and timed(policy.payoff))
     with ExitStack() as patches:
-        for owner, name in ((Lookup, "extend"), (Allocation, "propose"), (Allocation, "observe")):
+        for owner, name in ((Lookup, "extend"), (type(policy), "plan"), (type(policy), "learn")):
             patches.enter_context(patch.object(owner, name, timed(getattr(owner, name))))
-        patches.enter_context(patch.object(Lookup, "draft", property(timed(Lookup.draft.fget))))
         for prompt in prompts:
             started = None
-            request = Request(list(prompt), engine.model.rules_for(prompt, max_new_tokens))
-            for _ in engine.decode([request], policy, engine.new_memory()):
+            engine = Engine(runtime, policy, runtime.new_tenant())
+            engine.add(Request(list(prompt), runtime.model.rules_for(prompt, max_new_tokens)))
+            while engine.step():
                 if started:
                     cycles.append((spent[0], time.perf_counter() - started))
                 spent[0], started = 0.0, time.perf_counter()
@@ -68,20 +68,20 @@ def calibration_error(verified):
 
 def main(run: Path, prompts_per_workload: int = 3, max_new_tokens: int = 128):
     finished = FinishedRun(run)
-    engine, predictor = finished.engine, finished.predictor
+    runtime, predictor = finished.runtime, finished.predictor
     prompts = [ids for _, ids in finished.samples("test", prompts_per_workload)]
-    verified, observe = [], Allocation.observe
+    verified, learn = [], Calibrator.learn
 
-    def recording(self, row, block, scores, path):
-        verified.append((block.tree, path))
-        observe(self, row, block, scores, path)
+    def recording(self, tree, path):
+        verified.append((tree, path))
+        learn(self, tree, path)
 
     for method in ("hvd", "hvd_tree"):
         policy = make_policy(method, predictor)
-        drafting_seconds(engine, policy, prompts[:1], max_new_tokens)  # loads the kernels
+        drafting_seconds(runtime, policy, prompts[:1], max_new_tokens)  # loads the kernels
         verified.clear()
-        with patch.object(Allocation, "observe", recording):
-            drafting, whole = drafting_seconds(engine, policy, prompts, max_new_tokens)
+        with patch.object(Calibrator, "learn", recording):
+            drafting, whole = drafting_seconds(runtime, policy, prompts, max_new_tokens)
         print(
             f"{method}, over {len(whole)} cycles: mean {1e6 * statistics.mean(drafting):.0f} us, "
             f"median {1e6 * statistics.median(drafting):.0f} us, "

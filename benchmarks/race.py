@@ -9,7 +9,6 @@ kept under the run's race/ folder, so an interrupted race goes on. Delete it to 
 import copy
 import json
 import time
-from collections import deque
 from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -22,7 +21,9 @@ from hvd.base.commands import command
 from hvd.base.files import digest
 from hvd.base.settings import DraftSettings
 from hvd.bundle.warm_cache import WarmCache
-from hvd.cache.successors import Successors
+from hvd.drafters.kinds import find_drafter
+from hvd.engine.last_turn import Sessions
+from hvd.engine.loop import Engine
 from hvd.engine.methods import make_policy
 from hvd.engine.tenant import Tenant
 from hvd.requests.request import Request
@@ -31,7 +32,6 @@ from hvd.targets.lean.session import LeanTarget
 from hvd.targets.native import NativeTarget
 from hvd_train.common.files import write_json
 from hvd_train.common.progress import progress
-from hvd_train.prompts.turns import Turn
 from interleaving import interleave
 from race_baselines import best_settings, bundle_fallbacks, small_model_fallbacks
 from race_peers import Arctic, llama_cpp_peers, transformers_peers
@@ -51,30 +51,33 @@ class Ours:
     """One of our methods. Every run starts from a copy of the same caches."""
 
     def __init__(self, run, method, warm, settings=None, drafter=None):
-        self._engine, limits = copy.copy(run.engine), run.engine.cache_settings
+        self._runtime, limits = copy.copy(run.runtime), run.runtime.cache_settings
         threshold = settings["threshold"] if method in ("hvd", "frequency_hybrid") else None
         self._policy = make_policy(method, run.predictor, threshold)
         if settings:
             limits = limits.model_copy(update=settings["cache"])
-            drafter = make_drafter(
-                DraftSettings(**settings["fallback"]), run.engine.model, run.tokenizer
+            drafter = find_drafter(DraftSettings(**settings["fallback"])).load(
+                run.runtime.model, run.tokenizer
             )
-        self._engine.fallback = drafter or self._engine.fallback
-        self._drafter = self._engine.drafter(self._policy.drafter)
-        self._memory = Tenant.of(limits, warm)
+        self._runtime.fallback = drafter or self._runtime.fallback
+        self._drafter = self._runtime.drafter(self._policy.drafter)
+        self._runtime.prepare(self._policy)
+        self._tenant = Tenant(limits, warm)
 
     def __call__(self, prompt, most, read=None):
         """`read` is a session that has seen the prompt, and the seconds that it took."""
-        memory, model, seconds = copy.deepcopy(self._memory), self._engine.model, 0
+        tenant, model, seconds = copy.deepcopy(self._tenant), self._runtime.model, 0
         if read and not (self._drafter and self._drafter.taps):  # a head must see the prompt
             session, seconds = read
-            drafting = self._drafter and self._drafter.open(1, memory.lessons)
-            memory.last_turn.keep(
-                model.target, Turn(session, drafting, self._policy.drafter), prompt
+            drafting = self._drafter and self._drafter.open(1, tenant.learned.successors, True)
+            tenant.last_turn.keep(
+                model.target, Sessions(session, drafting, self._policy.drafter), prompt
             )
         started = time.perf_counter()
-        request = Request(list(prompt), model.rules_for(prompt, most))
-        deque(self._engine.decode([request], self._policy, memory), maxlen=0)
+        engine = Engine(self._runtime, self._policy, tenant)
+        engine.add(request := Request(list(prompt), model.rules_for(prompt, most)))
+        while engine.step():
+            pass
         seconds += time.perf_counter() - started
         return {"tokens": request.output, "seconds": seconds, "cycles": len(request.cycles)}
 
@@ -88,13 +91,13 @@ def read_prompt(model, prompt, most):
 
 
 def our_methods(run, folder, draft_model):
-    engine, samples = run.engine, run.samples("validation", TUNING_PROMPTS)
-    warm, cold = engine.warm, WarmCache([], Successors.empty(engine.model.vocabulary))
+    runtime, samples = run.runtime, run.samples("validation", TUNING_PROMPTS)
+    warm, cold = runtime.warm, WarmCache.empty(runtime.model.vocabulary)
 
     @cache
     def models():
         small = small_model_fallbacks(run, samples, draft_model) if draft_model else []
-        return small + bundle_fallbacks(run, samples, warm.successors)
+        return small + bundle_fallbacks(run, samples)
 
     best = kept(folder / "warm.json", lambda: best_settings(run, samples, warm, models()))
     best_cold = kept(folder / "cold.json", lambda: best_settings(run, samples, cold, models()))
@@ -103,9 +106,9 @@ def our_methods(run, folder, draft_model):
     methods |= {name: Ours(run, name.removesuffix("_tau6"), warm, best[name]) for name in best}
     methods["hvd_tree"] = Ours(run, "hvd_tree", warm)
     if find_spec("arctic_inference"):
-        arctic = Arctic(warm.outputs, engine.cache_settings.max_depth)
+        arctic = Arctic(warm.outputs, runtime.cache_settings.max_depth)
         arctic.limits = min(
-            Arctic.SETTINGS, key=partial(arctic.replayed_cost, samples, engine.costs)
+            Arctic.SETTINGS, key=partial(arctic.replayed_cost, samples, runtime.costs)
         )
         print("arctic's most tokens and factor:", arctic.limits)
         methods["arctic"] = Ours(run, "drafter", cold, drafter=arctic)
@@ -160,7 +163,7 @@ def race(cases, most, folder, shared_reader=None):
 def race_peers(run, folder, draft_model, workload, counts, most):
     slow_prompts, prompts, other_prompts = counts
     tuning = [prompt for _, prompt in run.samples("validation", 1 + slow_prompts // 4, [workload])]
-    ours = {name: Ours(run, name, run.engine.warm) for name in ("hvd_tree", "greedy")}
+    ours = {name: Ours(run, name, run.runtime.warm) for name in ("hvd_tree", "greedy")}
     slow = tuned_peers(transformers_peers(run, draft_model), tuning, folder) if slow_prompts else {}
     fast = tuned_peers(llama_cpp_peers(run), tuning, folder) if find_spec("llama_cpp") else {}
     cases = [
@@ -192,7 +195,7 @@ def main(
     if prompts:
         methods = our_methods(finished, folder, draft_model)
         cases = [(*sample, methods) for sample in finished.samples("test", prompts)]
-        model = finished.engine.model
+        model = finished.runtime.model
         is_shared = type(model.target) in (LeanTarget, NativeTarget)  # as these can resume
         reader = partial(read_prompt, model) if is_shared else None
         records = race(cases, max_new_tokens, folder / "methods", reader)

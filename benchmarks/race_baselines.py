@@ -4,21 +4,25 @@ They are chosen by replaying the validation traces at this machine's costs.
 """
 
 import statistics
+from collections import Counter
 from dataclasses import replace
-from itertools import product
+from functools import cache, partial
+from typing import NamedTuple
 
 import torch
 
 from hvd.allocation.measured_costs import pass_costs
-from hvd.base.settings import PAPER_THRESHOLD
-from hvd.bundle.manifest import WEIGHTS
+from hvd.base.settings import LONGEST_DRAFT, PAPER_THRESHOLD
+from hvd.base.tree import Tree
 from hvd.cache.suffix_cache import SuffixCache
+from hvd.drafters.draft_model import DraftModelKind
 from hvd.drafters.draft_session import DraftModelSession
 from hvd.drafters.recycling import TokenRecycling
+from hvd.engine.methods import make_policy
 from hvd.native.logits import best_tokens
 from hvd_train.common.corpus import read_predictions
 from hvd_train.export.tuning import THRESHOLDS
-from hvd_train.training.network import FeatureNetwork
+from hvd_train.simulation.drafts import Fallback, recorded_fallback
 
 CACHE_LIMITS = [
     {"max_draft_tokens": most, "factor": factor, "offset": offset}
@@ -28,89 +32,104 @@ CACHE_LIMITS = [
 TREE_SIZES = (2, 3, 4, 5, 7, 11, 31, 63)
 CHAIN_LENGTHS = (1, 2, 3, 5)
 CHOICES = {
-    "drafter": [0],
-    "suffix": [0],
+    "drafter": [None],
+    "suffix": [None],
     "frequency_hybrid": THRESHOLDS,
     "hvd": THRESHOLDS,
     "hvd_tau6": [PAPER_THRESHOLD],
 }
 
 
+class Option(NamedTuple):
+    settings: dict
+    fallback: Fallback
+    per_prompt_token: float = 0.0
+
+
+def per_prompt_token(costs):
+    return costs.of_pass(1024) / 1024
+
+
 def recycling_fallbacks(run, samples, table):
     """Traces hold the target's predictions, so this needs no pass of it."""
-    known = read_predictions(run.folder, {trace.request.id for trace, _ in samples})
-    offers = {size: [Offers() for _ in samples] for size in TREE_SIZES}
-    for number, (trace, prompt) in enumerate(samples):
-        output, own = trace.output.tolist(), {}
-        for at, root in enumerate([prompt[-1], *output[:-1]]):
-            tree = TokenRecycling(TREE_SIZES[-1]).grow(root, len(output), table, own)
-            path = tree.path_along(output[at:])
-            for size in TREE_SIZES:  # a smaller tree is the start of a larger one
-                offers[size][number].drafted.append(min(size, len(tree) - 1))
-                offers[size][number].accepted.append(sum(node <= size for node in path[1:]))
-            own[root] = tuple(part[at].tolist() for part in known[trace.request.id])
-    return [({"draft_tokens": size}, offers[size], 0, 0) for size in TREE_SIZES]
+    known, trees = read_predictions(run.folder, [trace for trace, _ in samples]), {}
+    for trace, prompt in samples:
+        own, name = {}, trace.request.id
+        for at, root in enumerate([prompt[-1], *trace.output[:-1].tolist()]):
+            trees[name, at] = TokenRecycling(TREE_SIZES[-1]).grow(root, LONGEST_DRAFT, table, own)
+            own[root] = tuple(part.tolist() for part in known[name].rows(at))
+
+    def tree_at(size, trace, at, root):
+        tree = trees[trace.request.id, at]  # a smaller tree is the start of a larger one
+        return tree.only(range(min(size + 1, len(tree))))
+
+    return [Option({"draft_tokens": n}, Fallback(partial(tree_at, n))) for n in TREE_SIZES]
 
 
 @torch.inference_mode()
 def small_model_fallbacks(run, samples, name):
-    small = load_small_model(name, run.engine.model, run.tokenizer)
-    costs, streaks = pass_costs(small), []
+    """After a wrong guess, the rest of a chain is rejected whatever it holds."""
+    small = DraftModelKind(name).load(run.runtime.model, run.tokenizer).model
+    costs, guesses = pass_costs(small), {}
     for trace, prompt in samples:
-        output, session = trace.output.tolist(), DraftModelSession(small, small.vocabulary, 1)
-        guesses = best_tokens(session.read({0: session.catch_up(0, prompt, output[:-1])})[0])
-        hits = [guess == token for guess, token in zip(guesses, output, strict=True)] + [False]
-        streaks.append([hits.index(False, at) - at for at in range(len(output))])
+        session = DraftModelSession(small, small.vocabulary, 1)
+        logits = session.read({0: session.catch_up(0, prompt, trace.output[:-1].tolist())})[0]
+        guesses[trace.request.id] = best_tokens(logits)
+
+    def tree_at(most, trace, at, root):
+        return Tree.chain(root, guesses[trace.request.id][at : at + most], "drafter")
+
     return [
-        (
+        Option(
             {"model": name, "draft_tokens": most},
-            [Offers([most] * len(runs), [min(most, hit) for hit in runs]) for runs in streaks],
-            most * costs.by_size[0],
-            costs.per_prompt_token,
+            Fallback(partial(tree_at, most), most * costs.of_pass(1)),
+            per_prompt_token(costs),
         )
         for most in CHAIN_LENGTHS
     ]
 
 
-def bundle_fallbacks(run, samples, table):
+def bundle_fallbacks(run, samples):
     """The bundle's own model drafter, if it has one."""
-    settings, model = run.predictor.bundle.drafter(), run.engine.model
+    settings, runtime = run.predictor.bundle.drafter(), run.runtime
     if not settings.model:
         return []
-    drafter = make_drafter(settings, model, run.tokenizer)
-    found = [drafter_offers(model, drafter, table, ids, t.output.tolist()) for t, ids in samples]
-    seconds = statistics.median(took for _, times in found for took in times)
-    return [(settings.model_dump(), [offers for offers, _ in found], seconds, 0)]
+    traces = [trace for trace, _ in samples]
+    found = recorded_fallback(runtime.model, runtime.fallback, runtime.warm.successors, traces)
+    return [Option(settings.model_dump(), found)]
 
 
 def best_settings(run, samples, warm, model_fallbacks):
-    """By method. A fallback is its settings, offers, and costs per proposal and prompt token."""
-    predictor, engine = run.predictor, run.engine
-    network = FeatureNetwork.load(predictor.bundle.check(WEIGHTS))
-    fallbacks = [*recycling_fallbacks(run, samples, warm.successors), *model_fallbacks]
-    passes = engine.costs.at(statistics.median(len(prompt) for _, prompt in samples)).tolist()
-    workloads, best = {}, {}
-    for number, (trace, _) in enumerate(samples):
-        workloads.setdefault(trace.request.workload, []).append(number)
-    for limits in CACHE_LIMITS:
-        cache = SuffixCache(engine.cache_settings.model_copy(update=limits), warm.outputs)
-        bare = []
-        for trace, prompt in samples:
-            with cache.trial(prompt) as lookup:
-                replayed = lookup.replay(trace.output, predictor.token_classes)
-            bare.append(make_course(trace.request.workload, *replayed, network, Offers()))
-        for (fallback, offers, proposal, reading), name in product(fallbacks, CHOICES):
-            courses = [replace(c, fallback=o) for c, o in zip(bare, offers, strict=True)]
-            costs = CostModel(range(len(passes)), passes, proposal)
-            per_token = engine.costs.per_prompt_token + reading * (name != "suffix")
-            for threshold in CHOICES[name]:
-                method = name.removesuffix("_tau6")
-                seconds = statistics.geometric_mean(
-                    simulate([courses[n] for n in numbers], method, threshold, costs).cost
-                    + per_token * sum(len(samples[n][1]) for n in numbers)
-                    for numbers in workloads.values()
-                )
-                if name not in best or seconds < best[name]["seconds"]:
-                    found = {"cache": limits, "fallback": fallback, "threshold": threshold}
-                    best[name] = {**found, "seconds": seconds}
+    """By method. Each setting takes its best value in turn, until none changes."""
+    runtime, traces = run.runtime, [trace for trace, _ in samples]
+    options = [*recycling_fallbacks(run, samples, warm.successors), *model_fallbacks]
+    caches = [
+        SuffixCache(runtime.cache_settings.model_copy(update=limits), warm.outputs)
+        for limits in CACHE_LIMITS
+    ]
+    simulator = run.simulator(traces)
+
+    @cache
+    def seconds(name, limits, fallback, threshold):
+        option, by_workload = options[fallback], Counter()
+        policy = make_policy(name.removesuffix("_tau6"), run.predictor, threshold)
+        varied = replace(simulator, cache=caches[limits], fallback=option.fallback)
+        reading = per_prompt_token(runtime.costs) + option.per_prompt_token * bool(policy.drafter)
+        for trace, tally in zip(traces, varied.run({0: policy}, traces)[0], strict=True):
+            by_workload[trace.request.workload] += tally.cost + reading * len(
+                trace.request.prompt_ids
+            )
+        return statistics.geometric_mean(by_workload.values())
+
+    best = {}
+    for name, thresholds in CHOICES.items():
+        axes, before = (range(len(caches)), range(len(options)), thresholds), None
+        chosen = 0, 1, thresholds[0]
+        while chosen != before:
+            before = chosen
+            for axis, values in enumerate(axes):
+                varied = [(*chosen[:axis], value, *chosen[axis + 1 :]) for value in values]
+                chosen = min([chosen, *varied], key=lambda each: seconds(name, *each))
+        found = {"cache": CACHE_LIMITS[chosen[0]], "fallback": options[chosen[1]].settings}
+        best[name] = {**found, "threshold": chosen[2], "seconds": seconds(name, *chosen)}
     return best

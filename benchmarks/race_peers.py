@@ -47,7 +47,7 @@ def llama_cpp_peers(run):
 
     from gguf_file import write_gguf
 
-    threads, ends = torch.get_num_threads(), run.engine.model.rules_for([0], 1).ends
+    threads, ends = torch.get_num_threads(), run.runtime.model.rules_for([0], 1).ends
     half = llama_cpp.GGML_TYPE_F16  # its default, which is faster than its bfloat16 here
     memory_type = llama_cpp.GGML_TYPE_F32 if run.dtype == "float32" else half
 
@@ -103,7 +103,7 @@ class Arctic:
             self._cache.add_active_response(number, output.tolist())
             self._cache.stop_request(number)
 
-    def open(self, rows, lessons):
+    def open(self, rows, successors, learns):
         return self
 
     def start(self, row, shared):
@@ -133,7 +133,7 @@ class Arctic:
             self.start(0, 0)
             whole, length = prompt + trace.output.tolist(), len(prompt)
             while length < len(whole):
-                tree = Tree.chain(0, self.draft(whole[:length])[: len(costs.by_size) - 1])
-                total += costs.at(length)[len(tree) - 1]
+                tree = Tree.chain(0, self.draft(whole[:length]))
+                total += costs.of_pass(len(tree), length, length * (len(tree) - 1))
                 length += len(tree.path_along(whole[length:]))
         return total

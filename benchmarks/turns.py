@@ -6,7 +6,6 @@ Each row's `turns` are asked in one long conversation.
 """
 
 import json
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -24,7 +23,7 @@ def main(run: Path, questions: Path, turns: int = 6, max_new_tokens: int = 64):
     rereading = reusing.fork()
 
     def reread(messages):
-        rereading._memory = replace(rereading._memory, last_turn=LastTurn())
+        rereading._tenant.last_turn = LastTurn()
         return rereading.generate(messages, max_new_tokens)
 
     contenders = {"reread": reread, "reused": lambda chat: reusing.generate(chat, max_new_tokens)}

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -89,3 +90,7 @@ def check_local_weights(name: str) -> None:
     folder = Path(name)
     if folder.is_dir() and not any(f.suffix in (".safetensors", ".bin") for f in folder.iterdir()):
         raise HVDError(f"The model {name} has no weights; add them, or set traces.source=logged.")
+
+
+def context_limit(config: Any) -> int:
+    return getattr(config, "max_position_embeddings", None) or sys.maxsize

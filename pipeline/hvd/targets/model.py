@@ -12,6 +12,7 @@ from hvd.requests.options import GREEDY, Options
 from hvd.requests.rules import Rules, configured_rules
 from hvd.targets.interface import to_device
 from hvd.targets.lean.model import is_supported
+from hvd.targets.loading import context_limit
 from hvd.targets.masked import MaskedTarget
 from hvd.targets.select import make_target
 from hvd.targets.stock import StockTarget
@@ -104,7 +105,3 @@ def _rotation_switch(config: Any) -> int:
     if rope.get("rope_type") == "longrope":
         return int(rope["original_max_position_embeddings"])
     return context_limit(config) if rope.get("rope_type") == "dynamic" else sys.maxsize
-
-
-def context_limit(config: Any) -> int:
-    return getattr(config, "max_position_embeddings", None) or sys.maxsize

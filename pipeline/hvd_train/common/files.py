@@ -55,3 +55,8 @@ def files_in(folder: Path) -> list[Path]:
 
 def folder_digest(folder: Path) -> str:
     return digest([(str(file.relative_to(folder)), file_digest(file)) for file in files_in(folder)])
+
+
+def unit_hash(*parts: object) -> float:
+    """A stable number in [0, 1)."""
+    return int(digest(parts)[:13], 16) / 16**13

@@ -4,12 +4,8 @@ from collections.abc import Mapping
 
 from hvd.base.files import digest
 from hvd_train.common.config import PromptsConfig, Split
+from hvd_train.common.files import unit_hash
 from hvd_train.workloads.conversation import Conversation
-
-
-def unit_hash(*parts: object) -> float:
-    """A stable number in [0, 1)."""
-    return int(digest(parts)[:13], 16) / 16**13
 
 
 def split_at(place: float, config: PromptsConfig) -> Split:

@@ -10,7 +10,7 @@ from typing import Any
 
 from hvd.base.errors import HVDError
 from hvd.requests.chat import Chat
-from hvd.targets.model import context_limit
+from hvd.targets.loading import context_limit
 from hvd_train.common.config import SPLITS, Config, PromptsConfig, Split
 from hvd_train.common.progress import note, progress
 from hvd_train.common.tables import PROMPTS

@@ -18,10 +18,10 @@ from hvd.cache.suffix_cache import SuffixCache
 from hvd.native.logits import Predictions
 from hvd_train.common.config import Config
 from hvd_train.common.corpus import Trace, read_predictions, read_traces
+from hvd_train.common.files import unit_hash
 from hvd_train.common.progress import progress
 from hvd_train.common.tables import CANDIDATES
 from hvd_train.common.target import target_config, target_tokenizer
-from hvd_train.prompts.splitting import unit_hash
 from hvd_train.replay.states import STATES_PER_ROW_GROUP, plan_folds, token_classes
 from hvd_train.replay.warm_cache import warm_outputs, warm_successors
 from hvd_train.simulation.cursor import lookups

@@ -15,11 +15,11 @@ from hvd.cache.features import COLUMN, FEATURE_NAMES, Floats, TokenClasses, clas
 from hvd.cache.suffix_cache import SuffixCache
 from hvd_train.common.config import Config
 from hvd_train.common.corpus import Trace, read_traces
+from hvd_train.common.files import unit_hash
 from hvd_train.common.progress import note, progress
 from hvd_train.common.tables import REPLAY
 from hvd_train.common.target import target_tokenizer
 from hvd_train.common.workers import run_tasks
-from hvd_train.prompts.splitting import unit_hash
 from hvd_train.replay.warm_cache import warm_outputs
 from hvd_train.simulation.cursor import lookups
 
