@@ -80,10 +80,8 @@ stages:
       - pipeline/hvd/native
       - pipeline/hvd/targets/loading.py
       - pipeline/hvd_train/common
-      - pipeline/hvd_train/prompts/splitting.py
       - pipeline/hvd_train/replay
       - pipeline/hvd_train/simulation/cursor.py
-      - pipeline/hvd_train/workloads/conversation.py
     params:
       - configs/${config}.yaml: [cache, replay, export.warm_cache]
     outs:
@@ -129,11 +127,9 @@ stages:
       - pipeline/hvd/targets
       - pipeline/hvd_train/common
       - pipeline/hvd_train/export
-      - pipeline/hvd_train/prompts/splitting.py
       - pipeline/hvd_train/replay
       - pipeline/hvd_train/simulation
       - pipeline/hvd_train/training/network.py
-      - pipeline/hvd_train/workloads/conversation.py
     params:
       - configs/${config}.yaml: [target, cache, drafter, export]
     outs:
