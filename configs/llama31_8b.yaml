@@ -1,5 +1,5 @@
 # The paper's Llama 3.1 8B setting (its Tables 5, 6, 7 and 10). It takes many GPU-hours: start with
-# --dry-run, and see docs/eagle3.md for a first run of under an hour.
+# --dry-run, and see docs/paper.md for a first run of under an hour.
 target:
   model: meta-llama/Llama-3.1-8B-Instruct # gated: accept its licence, then `hf auth login`
   dtype: float16

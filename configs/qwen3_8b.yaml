@@ -1,5 +1,5 @@
 # The paper's Qwen3-8B setting (its Tables 5, 6, 7 and 10). It takes many GPU-hours: start with
-# --dry-run, and see docs/eagle3.md for a first run of under an hour.
+# --dry-run, and see docs/paper.md for a first run of under an hour.
 target:
   model: Qwen/Qwen3-8B
   dtype: float16
