@@ -80,7 +80,7 @@ class MockServer:
 
         def run_head(depth):
             self.head_depths.append(depth)
-            self.now += self.head_seconds * max(1, depth)
+            self.now += self.head_seconds * (1 + depth)
             tokens = [self._head(request)[:depth] for request in batch]
             return tokens, [[self.head_probability] * len(each) for each in tokens]
 

@@ -234,7 +234,7 @@ def test_a_stage_runs_again_when_its_code_changes(finished, output, monkeypatch)
         assert (fresh_stages(result), has_old_timings) == (STAGES, True)
         result, has_old_timings = upgrade("report/charts.py")
         assert (fresh_stages(result), has_old_timings) == (STAGES[:-1], True)
-        result, has_old_timings = upgrade("engine/loop.py")
+        result, has_old_timings = upgrade("allocation/growth.py")
         assert {"export", "evaluate"}.isdisjoint(fresh_stages(result))
         assert not has_old_timings
         assert "0 new, 60 reused" in result.stderr

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from hvd.allocation.calibrator import Calibrator
 from hvd.allocation.drafter_budget import DrafterBudget
 from hvd.cache.sources import CandidateSources
@@ -16,6 +18,16 @@ class LearnedState:
         self.learns = learns  # whether a request may add to `successors`
         self.calibrators = {is_sampled: Calibrator() for is_sampled in (False, True)}
         self.drafter_budget = DrafterBudget()
+
+    @property
+    def calibration(self) -> np.ndarray:
+        return np.array([calibrator.weights for calibrator in self.calibrators.values()])
+
+    def restore(self, calibration: np.ndarray) -> None:
+        """Weights that do not fit today's signals are left out, since they are soon learnt."""
+        if calibration.shape == self.calibration.shape and np.isfinite(calibration).all():
+            for calibrator, weights in zip(self.calibrators.values(), calibration, strict=True):
+                calibrator.weights[:] = weights
 
 
 @dataclass

@@ -29,6 +29,7 @@ _WARM_ARRAYS = {
 class WarmCache:
     outputs: list[Ints]  # oldest first
     successors: Successors
+    calibration: NDArray[Any] | None = None  # the calibrators' weights; only saved caches have any
 
     @classmethod
     def empty(cls, vocabulary: int) -> Self:
@@ -36,7 +37,8 @@ class WarmCache:
 
     def arrays(self) -> dict[str, NDArray[Any]]:
         seen = np.flatnonzero(self.successors.probabilities[:, 0]).astype(np.int32)
-        return {
+        calibration = {} if self.calibration is None else {"calibration": self.calibration}
+        return calibration | {
             "output_tokens": np.concatenate([np.empty(0, np.int32), *self.outputs]),
             "output_ends": np.cumsum([len(output) for output in self.outputs], dtype=np.int64),
             "recycling_tokens": seen,
@@ -59,7 +61,8 @@ class WarmCache:
             arrays["recycling_ids"],
             arrays["recycling_probabilities"],
         )
-        return cls(np.split(arrays["output_tokens"], arrays["output_ends"])[:-1], successors)
+        outputs = np.split(arrays["output_tokens"], arrays["output_ends"])[:-1]
+        return cls(outputs, successors, arrays.get("calibration"))
 
 
 def save_cache(path: str | Path, contents: WarmCache, vocabulary: int, tokenizer: Any) -> None:

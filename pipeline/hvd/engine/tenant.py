@@ -16,6 +16,8 @@ class Tenant:
         self.learns = learns
         self.cache = SuffixCache(settings, warm.outputs, learns)
         self.learned = LearnedState(deepcopy(warm.successors), learns)
+        if warm.calibration is not None:
+            self.learned.restore(warm.calibration)
         self.last_turn = LastTurn()
 
     def open(self, prompt: Tokens, max_length: int, uses_cache: bool, **how: Any) -> DraftContext:
@@ -29,4 +31,5 @@ class Tenant:
             self.cache.close(context.lookup)
 
     def contents(self) -> WarmCache:
-        return WarmCache(list(self.cache.outputs), self.learned.successors)
+        learned = self.learned
+        return WarmCache(list(self.cache.outputs), learned.successors, learned.calibration)

@@ -346,14 +346,12 @@ def test_costs_are_learnt_despite_noise_and_stalls(seconds):
 
 @pytest.mark.parametrize("remember", [True, False])
 def test_a_forgetful_server_drafts_for_a_request_as_if_it_were_the_first(bundle, remember):
-    def first_draft(*earlier):
+    def first_state(*earlier):
         server = MockServer(bundle, head=lambda request: request.rest[:1], remember=remember)
         for request in earlier:
             server.add("earlier", *request)
             server.drain()
-        server.add("a", *copying(20))
-        server.step()
-        context = server.proposer._open["a"]
+        context = server.proposer._tenant.open([1], 9, uses_cache=False)
         return context.calibrator.weights.tolist(), vars(context.learned.drafter_budget)
 
-    assert (first_draft(editing(21)) == first_draft()) != remember
+    assert (first_state(editing(21)) == first_state()) != remember

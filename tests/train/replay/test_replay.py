@@ -80,7 +80,7 @@ def test_streamed_batches_hold_each_state_once(finished, monkeypatch):
 
 def test_simulation_counts_cycles_and_prices_drafts_of_any_length():
     settings = CacheSettings(max_depth=256, max_draft_tokens=100)
-    copy = trace("t", [*range(100, 201), 7, 8], prompt=[*range(250), *range(100)])
+    copy = trace("t", [*range(100, 201), 7, 8], prompt=[*range(201), 240, *range(100)])
     fallback = Fallback(lambda trace, at, root: Tree.chain(root, [7, 9], "drafter"), cost=0.5)
     simulator = Simulator(
         SuffixCache(settings), Successors.empty(8), PassCosts.linear(0.25), fallback
