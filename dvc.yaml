@@ -3,7 +3,7 @@
 # deps cover all the code that its module imports; tests/stages/test_dvc.py names any that is missing.
 stages:
   prompts:
-    cmd: hvd-train --config configs/${config}.yaml --stage prompts
+    cmd: hvd-train --config configs/${config}.yaml --params params.yaml --stage prompts
     deps:
       - stages/prompts.py
       - stages/stage.py
@@ -24,7 +24,7 @@ stages:
       - artifacts/${config}/.hvd/prompt-files: {persist: true, cache: false}
 
   traces:
-    cmd: hvd-train --config configs/${config}.yaml --stage traces
+    cmd: hvd-train --config configs/${config}.yaml --params params.yaml --stage traces
     deps:
       - artifacts/${config}/prompts
       - stages/traces.py
@@ -47,7 +47,7 @@ stages:
       - artifacts/${config}/.hvd/traces.json: {persist: true}
 
   drafter:
-    cmd: hvd-train --config configs/${config}.yaml --stage drafter
+    cmd: hvd-train --config configs/${config}.yaml --params params.yaml --stage drafter
     deps:
       - artifacts/${config}/prompts
       - artifacts/${config}/traces
@@ -68,7 +68,7 @@ stages:
       - artifacts/${config}/.hvd/drafter.json: {persist: true}
 
   replay:
-    cmd: hvd-train --config configs/${config}.yaml --stage replay
+    cmd: hvd-train --config configs/${config}.yaml --params params.yaml --stage replay
     deps:
       - artifacts/${config}/prompts
       - artifacts/${config}/traces
@@ -84,12 +84,13 @@ stages:
       - pipeline/hvd_train/simulation/cursor.py
     params:
       - configs/${config}.yaml: [cache, replay, export.warm_cache]
+      - params.yaml:
     outs:
       - artifacts/${config}/replay: {persist: true}
       - artifacts/${config}/.hvd/replay.json: {persist: true}
 
   train:
-    cmd: hvd-train --config configs/${config}.yaml --stage train
+    cmd: hvd-train --config configs/${config}.yaml --params params.yaml --stage train
     deps:
       - artifacts/${config}/replay
       - stages/train.py
@@ -103,12 +104,13 @@ stages:
       - pipeline/hvd_train/training
     params:
       - configs/${config}.yaml: [train]
+      - params.yaml:
     outs:
       - artifacts/${config}/train: {persist: true}
       - artifacts/${config}/.hvd/train.json: {persist: true}
 
   export:
-    cmd: hvd-train --config configs/${config}.yaml --stage export
+    cmd: hvd-train --config configs/${config}.yaml --params params.yaml --stage export
     deps:
       - artifacts/${config}/prompts
       - artifacts/${config}/traces
@@ -132,12 +134,13 @@ stages:
       - pipeline/hvd_train/training/network.py
     params:
       - configs/${config}.yaml: [target, cache, drafter, export]
+      - params.yaml:
     outs:
       - artifacts/${config}/export: {persist: true}
       - artifacts/${config}/.hvd/export.json: {persist: true}
 
   evaluate:
-    cmd: hvd-train --config configs/${config}.yaml --stage evaluate
+    cmd: hvd-train --config configs/${config}.yaml --params params.yaml --stage evaluate
     deps:
       - artifacts/${config}/prompts
       - artifacts/${config}/traces
@@ -161,16 +164,16 @@ stages:
       - pipeline/hvd_train/traces
       - pipeline/hvd_train/training
     params:
-      - configs/${config}.yaml: [target, evaluate]
+      - configs/${config}.yaml: [target, export, evaluate]
+      - params.yaml:
     outs:
       - artifacts/${config}/evaluate/prompts: {persist: true, cache: false}
-      - artifacts/${config}/evaluate/requests.json: {persist: true, cache: false}
+      - artifacts/${config}/evaluate/requests.json: {persist: true}
+      - artifacts/${config}/evaluate/metrics.json: {persist: true}
       - artifacts/${config}/.hvd/evaluate.json: {persist: true}
-    metrics:
-      - artifacts/${config}/evaluate/metrics.json: {persist: true, cache: false}
 
   report:
-    cmd: hvd-train --config configs/${config}.yaml --stage report
+    cmd: hvd-train --config configs/${config}.yaml --params params.yaml --stage report
     deps:
       - artifacts/${config}/prompts
       - artifacts/${config}/replay
@@ -197,14 +200,15 @@ stages:
       # All of it, since DVC cannot watch a section that may be missing.
       - configs/${config}.yaml
     outs:
-      - artifacts/${config}/report/index.html: {persist: true, cache: false}
+      - artifacts/${config}/report/index.html: {persist: true}
+      - artifacts/${config}/report/metrics.json: {persist: true}
       - artifacts/${config}/.hvd/report.json: {persist: true}
     metrics:
-      - artifacts/${config}/report/metrics.json: {persist: true, cache: false}
+      - artifacts/${config}/report/summary.yaml: {persist: true}
     plots:
       - artifacts/${config}/report/methods.csv:
-          {persist: true, cache: false, template: bar_horizontal, x: speedup, y: method}
+          {persist: true, template: bar_horizontal, x: speedup, y: method}
       - artifacts/${config}/report/thresholds.csv:
-          {persist: true, cache: false, x: recall, y: precision}
+          {persist: true, x: recall, y: precision}
       - artifacts/${config}/report/calibration.csv:
-          {persist: true, cache: false, x: predicted, y: accepted}
+          {persist: true, x: predicted, y: accepted}

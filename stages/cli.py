@@ -11,6 +11,14 @@ from hvd.base.errors import HVDError
 
 STAGE_NAMES = ["prompts", "traces", "drafter", "replay", "train", "export", "evaluate", "report"]
 
+# What --estimate takes where no config is given: a short training, and many sessions to score.
+ESTIMATE = {
+    "target": {},
+    "prompts": {"validation_share": 0.1, "test_share": 0.3},
+    "traces": {"sample_tokens": 600_000},
+    "train": {"epochs": 5, "wandb": "disabled"},
+}
+
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
 
@@ -33,31 +41,57 @@ def main(
     evaluate: Annotated[
         Path | None, typer.Option(help="Train nothing: score this bundle on the prompts.")
     ] = None,
+    estimate: Annotated[
+        Path | None,
+        typer.Option(help="Say whether HVD would pay on these logs. It needs target.model=MODEL."),
+    ] = None,
+    preview: Annotated[
+        int | None,
+        typer.Option(min=1, help="Only show so many requests, as the model sees them."),
+    ] = None,
+    params: Annotated[
+        Path | None, typer.Option(help="A YAML file of overrides, such as DVC's params.yaml.")
+    ] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check the setup, and estimate each stage's cost.")
     ] = False,
 ) -> None:
     """Train a payoff predictor, export it as a bundle, and measure what it gains."""
     with command():
-        from hvd_train.common.config_file import build_config, read_sections
+        from hvd_train.common.config_file import build_config, read_overrides, read_sections
 
         if stage not in (None, *STAGE_NAMES):
             raise HVDError(f"Unknown stage {stage!r}; use one of {', '.join(STAGE_NAMES)}.")
-        if config:
+        if estimate and (evaluate or prompts or stage):
+            raise HVDError(
+                "--estimate does not go with --evaluate, --prompts or --stage; drop one."
+            )
+        overrides = [*(read_overrides(params) if params else ()), *(overrides or ())]
+        if estimate:
+            sections = read_sections(find_config(config)) if config else ESTIMATE
+            prompts, name = estimate, f"estimate-{estimate.absolute().stem}"
+            overrides.insert(0, "traces.source=logged")
+        elif config:
             sections, name = read_sections(find_config(config)), config.stem
         elif evaluate and prompts:
             from hvd.bundle.manifest import Bundle
 
             sections, name = Bundle(evaluate).manifest.as_config(), prompts.absolute().stem
         else:
-            raise HVDError("Give --config, such as demo.yaml, or --evaluate with --prompts.")
-        settings = build_config(sections, overrides or (), prompts)
+            raise HVDError(
+                "Give --config (such as demo.yaml), --estimate, or --evaluate with --prompts."
+            )
+        settings = build_config(sections, overrides, prompts)
         output = output or Path("artifacts") / (f"evaluate-{name}" if evaluate else name)
 
         from . import pipeline
 
-        if dry_run:
+        if preview:
+            pipeline.preview(settings, preview)
+        elif dry_run:
             pipeline.dry_run(settings)
+        elif estimate:
+            pipeline.estimate(settings, output)
         else:
             pipeline.run(settings, output, stage, evaluate)
 

@@ -1,5 +1,6 @@
 """prompts/, traces/, replay/, export/ -> evaluate/"""
 
+from hvd.bundle.manifest import Bundle
 from hvd_train.common.config import Config
 from hvd_train.evaluate.write import evaluate_bundle
 
@@ -7,7 +8,8 @@ from .stage import Stage
 
 
 def settings(config: Config) -> object:
-    return [config.target, config.evaluate, config.train.threshold]
+    baseline = config.evaluate.baseline and Bundle(config.evaluate.baseline).manifest
+    return [config.target, config.evaluate, baseline, config.train.threshold, config.export.costs]
 
 
 STAGE = Stage(

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Generator
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -14,6 +13,7 @@ from hvd.base.settings import LARGEST_TREE, METHODS, SERVED_DRAFT_TOKENS
 if TYPE_CHECKING:
     from hvd.requests.results import Piece, Result
 
+_BUNDLE = "The export folder of an hvd-train run, or a bundle's hub id."
 _COLOURS = {"cache": typer.colors.GREEN, "drafter": typer.colors.BLUE, "none": None}
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -27,7 +27,7 @@ def main() -> None:
 @app.command()
 def generate(
     prompt: Annotated[str, typer.Argument(help="The user's message, or - for standard input.")],
-    bundle: Annotated[Path, typer.Option(help="The export folder of an hvd-train run.")],
+    bundle: Annotated[str, typer.Option(help=_BUNDLE)],
     max_new_tokens: int = 256,
     method: Annotated[str | None, typer.Option(help=f"One of {', '.join(METHODS)}.")] = None,
     model: Annotated[str | None, typer.Option(help="Replaces the bundle's target.")] = None,
@@ -74,7 +74,7 @@ def generate(
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 def serve(
     context: typer.Context,
-    bundle: Annotated[Path, typer.Option(help="The export folder of an hvd-train run.")],
+    bundle: Annotated[str, typer.Option(help=_BUNDLE)],
     model: Annotated[str | None, typer.Option(help="Replaces the bundle's target.")] = None,
     head: Annotated[str | None, typer.Option(help="Replaces the bundle's EAGLE3 head.")] = None,
     no_head: Annotated[bool, typer.Option("--no-head", help="Draft without a head.")] = False,
@@ -94,12 +94,25 @@ def serve(
         from hvd.serving.vllm.launch import plan_launch
         from hvd.serving.vllm.settings import ServingSettings
 
-        settings = ServingSettings(bundle=str(bundle), method=method, remember=remember)
+        settings = ServingSettings(bundle=bundle, method=method, remember=remember)
         launch = plan_launch(settings, context.args, model, head, not no_head, draft_tokens)
         if print_only:
             print(launch.as_text())
         else:
             launch.run()
+
+
+@app.command()
+def inspect(bundle: Annotated[str, typer.Argument(help=_BUNDLE)]) -> None:
+    """Check a bundle's files, and say what it is for, what it was trained on and what it holds."""
+    with command():
+        from hvd.bundle.card import describe
+        from hvd.bundle.predictor import Predictor
+
+        found = Predictor.load(bundle).bundle
+        found.warm_cache(found.manifest.target.vocab_size)
+        found.drafter()
+        print(describe(found))
 
 
 def _show(pieces: "Generator[Piece, None, Result]", colour: bool) -> "Result":

@@ -1,11 +1,13 @@
 """Reads an exported bundle: its manifest and its arrays. Nothing in it is ever run."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+import huggingface_hub
 import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
@@ -75,7 +77,7 @@ class Manifest(Settings):
     sv: CompanionProfile | None = None  # from format 3 on
     contains_user_text: bool
     training: dict[str, dict[str, Any]]  # the config keys that `hvd-train --evaluate` repeats
-    validation: dict[str, Any]  # how the thresholds were chosen; for people to read
+    validation: dict[str, Any]  # the data, and how the thresholds were chosen; for people to read
     sha256: dict[str, str]
 
     def as_config(self) -> dict[str, Any]:
@@ -87,7 +89,11 @@ class Manifest(Settings):
 
 class Bundle:
     def __init__(self, folder: str | Path) -> None:
-        self.folder = Path(folder)
+        """`folder` may also be a file in it, or a hub id."""
+        path = Path(folder).expanduser()
+        self.folder = path.parent if path.is_file() else path
+        if re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(folder)) and not path.parent.exists():
+            self.folder = _download(str(folder))
         self.manifest = self._read_manifest()
 
     def _read_manifest(self) -> Manifest:
@@ -147,3 +153,16 @@ class Bundle:
 
     def damaged(self, cause: str) -> HVDError:
         return HVDError(f"The bundle {self.folder} is damaged ({cause}); copy or export it again.")
+
+
+def _download(name: str) -> Path:
+    """The manifest comes first, so that a model's id given by mistake does not fetch its weights."""
+    try:
+        commit = Path(huggingface_hub.hf_hub_download(name, MANIFEST)).parent.name
+        wanted = ["*.json", "*.safetensors"]
+        return Path(huggingface_hub.snapshot_download(name, revision=commit, allow_patterns=wanted))
+    except Exception as error:  # the hub's and the network's faults share no base class
+        raise HVDError(
+            f"{name} is not a folder, nor a bundle on the hub ({first_line(error)}); check the "
+            "path, or the name, the network and `hf auth login`."
+        ) from error

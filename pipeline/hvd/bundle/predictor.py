@@ -29,9 +29,8 @@ class Predictor:
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
-        """`path` is a bundle's folder, or a file in it."""
-        path = Path(path)
-        return cls(Bundle(path.parent if path.is_file() else path))
+        """`path` is a bundle's folder, a file in it, or its id on the Hugging Face hub."""
+        return cls(Bundle(path))
 
     @property
     def threshold(self) -> float:

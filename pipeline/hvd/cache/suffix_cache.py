@@ -120,13 +120,16 @@ class SuffixCache:
         return Lookup(prompt, prefix, self._index, self._limits, self.learns)
 
     def close(self, lookup: Lookup) -> None:
-        if not (self.learns and lookup.output):
-            return
-        self.outputs.append(_as_ints(lookup.output))
-        self._stored += len(lookup.output)
+        if self.learns and lookup.output:
+            # A request that began before the last eviction wrote to an older index.
+            self.remember(lookup.output, is_indexed=lookup.shared is self._index)
+
+    def remember(self, output: Tokens, is_indexed: bool = False) -> None:
+        self.outputs.append(_as_ints(output))
+        self._stored += len(output)
         if self._stored > self.settings.max_tokens:
             self._rebuild(int(self.settings.max_tokens * KEPT_ON_EVICTION))
-        elif lookup.shared is not self._index:  # it began before the last eviction
+        elif not is_indexed:
             self._add(self.outputs[-1])
 
     @contextmanager

@@ -1,5 +1,7 @@
 """The named methods, each as a policy."""
 
+from dataclasses import replace
+
 from hvd.allocation.paper_rule import PaperRule
 from hvd.allocation.policy import Policy
 from hvd.allocation.tree_allocator import TreeAllocator
@@ -31,6 +33,17 @@ def make_policy(method: str, predictor: Predictor | None, threshold: float | Non
         "suffix": PaperRule(_suffix_score),
         "frequency_hybrid": PaperRule(_suffix_score, threshold, drafter="fallback"),
     }[method]
+
+
+def served_method(predictor: Predictor) -> str:
+    """A server's default."""
+    return "hvd_tree" if "hvd_tree" in predictor.methods else "hvd"
+
+
+def served_policy(method: str, predictor: Predictor | None, has_head: bool) -> Policy:
+    """Without a head there is nothing to switch to, and the budget alone cuts the cache's draft."""
+    threshold = 0.0 if method == "hvd" and not has_head else None
+    return replace(make_policy(method, predictor, threshold), cuts="always")
 
 
 def _learned_policy(method: str, predictor: Predictor | None, threshold: float | None) -> Policy:

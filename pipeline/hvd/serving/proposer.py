@@ -3,7 +3,6 @@
 import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from functools import cache, partial
 
 import numpy as np
@@ -14,7 +13,7 @@ from hvd.base.errors import first_line
 from hvd.base.tree import Tree
 from hvd.bundle.predictor import Predictor
 from hvd.cache.suffix_cache import Tokens
-from hvd.engine.methods import make_policy
+from hvd.engine.methods import served_policy
 from hvd.engine.tenant import Tenant
 from hvd.native.logits import Predictions
 from hvd.serving import counters
@@ -42,9 +41,7 @@ class Proposer:
     ) -> None:
         predictor = Predictor.load(settings.bundle)
         bundle, method = predictor.bundle, settings.method_for(predictor)
-        # Without a head there is nothing to switch to, and the budget alone cuts the cache's draft.
-        threshold = 0.0 if method == "hvd" and not head else None
-        self._policy = replace(make_policy(method, predictor, threshold), cuts="always")
+        self._policy = served_policy(method, predictor, head is not None)
         self._tenant = Tenant(
             bundle.manifest.cache, bundle.warm_cache(vocabulary), settings.remember
         )

@@ -81,6 +81,7 @@ class TracesConfig(Settings):
     server: ServerConfig | None = None
     max_new_tokens: PositiveInt = 256
     batch_tokens: PositiveInt = 16_384
+    sample_tokens: PositiveInt | None = None
 
     @model_validator(mode="after")
     def _check_server(self) -> Self:
@@ -144,6 +145,10 @@ class Costs(Settings):
 
     token: NonNegativeFloat
     drafter: NonNegativeFloat = 0.0
+    proposer: NonNegativeFloat = 0.03  # HVD's own work in a server, for each request and step
+
+
+ASSUMED_COSTS = Costs(token=0.002)  # a GPU's; without weights nothing can be timed
 
 
 class ExportConfig(Settings):
@@ -157,6 +162,7 @@ class EvaluateConfig(Settings):
     prompts_per_workload: PositiveInt = 20
     logit_margin: NonNegativeFloat | None = None
     without_template: bool = False
+    baseline: Path | None = None
 
 
 class ReportConfig(Settings):

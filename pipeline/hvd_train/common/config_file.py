@@ -1,7 +1,8 @@
 """Reads a config from YAML, with overrides from the command line."""
 
 import difflib
-from collections.abc import Sequence
+import json
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -32,6 +33,19 @@ def read_sections(path: Path) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise HVDError(f"{path} holds no sections; start from demo.yaml.")
     return fields
+
+
+def read_overrides(path: Path) -> list[str]:
+    """From DVC's params.yaml, whose `config` is DVC's own. A null leaves the config's value."""
+
+    def flattened(fields: dict[str, Any], prefix: str) -> Iterator[str]:
+        for key, value in fields.items():
+            if isinstance(value, dict):
+                yield from flattened(value, f"{prefix}{key}.")
+            elif value is not None and prefix:
+                yield f"{prefix}{key}={json.dumps(value, default=str)}"
+
+    return list(flattened(read_sections(path), ""))
 
 
 def build_config(
@@ -81,6 +95,8 @@ def _explain(error: ValidationError) -> str:
             close = difflib.get_close_matches(key, known, 1)
             cure = f"did you mean {close[0]}?" if close else f"use one of {', '.join(known)}."
             return f"Unknown config key {'.'.join([*section, key])}; {cure}"
+        if problem["type"] == "missing" and problem["loc"][0] == "target":
+            return "No model is named; add target.model=MODEL, with a hub id or a folder."
     return f"Bad config value for {first_problem(error)}."
 
 

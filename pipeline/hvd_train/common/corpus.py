@@ -7,12 +7,17 @@ from pathlib import Path
 
 import numpy as np
 
+from hvd.base.errors import HVDError
 from hvd.cache.automaton import Ints
 from hvd.native.logits import Predictions
 from hvd_train.common.config import Split
 from hvd_train.common.tables import PROMPTS, TRACES, arrays, shards
 
 _LEAST_SAMPLED, _MOST_SAMPLED = 8, 1024  # traces; one long one must not use up the tokens
+
+
+class TooLittleData(HVDError):
+    """To train a predictor on. An estimate goes on without one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,15 +44,18 @@ class Trace:
 
 
 def read_requests(output: Path) -> list[PromptRow]:
-    requests: list[PromptRow] = []
+    return list(stream_requests(output))
+
+
+def stream_requests(output: Path) -> Iterator[PromptRow]:
+    """Each row has arrays of its own, so that keeping it does not keep its whole file."""
     for path in shards(output / "prompts"):
         table = PROMPTS.read(path)
         columns = [
-            arrays(table[name]) if name.endswith("_ids") else table[name].to_pylist()
+            map(np.copy, arrays(table[name])) if name.endswith("_ids") else table[name].to_pylist()
             for name in PROMPTS.schema.names
         ]
-        requests += map(PromptRow, *columns)
-    return requests
+        yield from map(PromptRow, *columns)
 
 
 def read_traces(output: Path) -> list[Trace]:
@@ -59,6 +67,12 @@ def read_traces(output: Path) -> list[Trace]:
         results = zip(arrays(table["output_ids"]), cut, strict=True)
         found.update(zip(table["id"].to_pylist(), results, strict=True))
     return [Trace(request, *found[request.id]) for request in read_requests(output)]
+
+
+def common_length(first: Ints, second: Ints) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
 
 
 def whole_prompts(requests: Iterable[PromptRow]) -> Iterator[Ints]:

@@ -1,13 +1,16 @@
 """Prints an evaluation's metrics as tables."""
 
 import json
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+from hvd_train.evaluate.estimate.wording import answer_table, explanation, with_interval
+from hvd_train.evaluate.scores import Metrics
 
 _COLUMNS = {
     "threshold": ("tau", "{:g}"),
@@ -19,23 +22,101 @@ _COLUMNS = {
     "cache_token_share": ("cache tokens", "{:.0%}"),
     "identical_to_greedy": ("identical", "{:.0%}"),
 }
+_TIMES = ("speedup", "tokens_per_s", "ms_per_cycle")
+_WIDTH = 100
 
 
-def print_summary(path: Path) -> None:
+def print_summary(output: Path, only_serving: bool = False) -> None:
+    path = output / "evaluate" / "metrics.json"
     metrics = json.loads(path.read_bytes())
-    console = Console(markup=False, highlight=False, emoji=False)
-    console.width = max(console.width, 112)
-    target, quality = metrics["target"], metrics["predictor"]
+    console = Console(markup=False, highlight=False, emoji=False, width=_WIDTH)
+    if metrics["estimate"] and (read := output / "prompts" / SUMMARY_FILE).exists():
+        console.print("\n" + printable(_what_was_read(json.loads(read.read_bytes()))))
+    if not only_serving:
+        _print_methods(console, metrics)
+    if metrics["estimate"]:
+        _print_serving(console, metrics)
+    for remark in remarks(metrics):
+        console.print(remark)
+    console.print(printable(f"All figures: {path}"), soft_wrap=True)
+
+
+def remarks(metrics: Metrics) -> list[str]:
+    """What a reader must know beside the figures."""
+    found, prompts, looping = [], metrics["prompts"], metrics["looping_prompts"]
+    if metrics.get("timings_reliable") is False:
+        found.append(
+            f"Other work on the machine disturbed the timing of {metrics['disturbed_prompts']} of "
+            f"{prompts} prompts, also when repeated. Cycles are exact, but speeds are not to be "
+            "trusted; run --stage evaluate on a quiet machine to time those prompts again."
+        )
+    if looping == prompts:
+        found.append("Every output ends in a repetition loop, which flatters any cache.")
+    elif looping:
+        found.append(
+            f"{looping} of {prompts} outputs end in a repetition loop, which flatters any cache. "
+            "They are left out of these figures, and counted apart under `looping`."
+        )
+    if compared := metrics.get("baseline"):
+        old, new = (compared[name]["cycles_per_1k"] for name in ("old", "new"))
+        found.append(
+            f"On the same {compared['calls']} test calls, the old bundle takes {old:.0f} cycles per "
+            f"1K tokens and the new one {new:.0f}. The new one's estimated speed is "
+            f"{with_interval(compared, 'speedup', 'x')} the old one's."
+        )
+    return found
+
+
+def _what_was_read(read: Metrics) -> str:
+    formats = ", ".join(f"{calls:,} {name}" for name, calls in read["formats"].items())
+    skipped = "; ".join(f"{rows:,} ({reason})" for reason, rows in read["skipped"].items())
+    lines = [
+        f"Calls read: {read['calls']:,} ({formats}). Sessions: {read['sessions']:,}.",
+        f"Tokens: {read['prompt_tokens']:,} in prompts, {read['output_tokens']:,} in logged outputs.",
+        f"Skipped: {skipped or 'nothing'}.",
+    ]
+    if images := read["images"]:
+        lines.append(f"Images, each replaced by a placeholder: {images:,}.")
+    if repeated := read["test_outputs_in_training"]:
+        lines.append(
+            f"Test outputs that also stand in training, and flatter a cache: {repeated:,}."
+        )
+    return "\n".join(lines)
+
+
+def _print_serving(console: Console, metrics: Metrics) -> None:
+    scored, (header, *rows) = metrics["serving_conditions"], answer_table(metrics)
+    console.print(
+        f"\nESTIMATE for serving {printable(metrics['target']['model'])}. Calls scored: "
+        f"{scored['calls']:,}. Their sessions: {scored['sessions']:,}."
+    )
+    console.print(plain_table(header, rows))
+    console.print(metrics["verdict"]["text"] + "\n", style="bold")
+    for sentence in (*metrics["verdict"]["cautions"], *explanation(metrics)):
+        console.print(sentence)
+
+
+def _print_methods(console: Console, metrics: Metrics) -> None:
+    model, quality = printable(metrics["target"]["model"]), metrics["predictor"]
     prompts = f"{metrics['prompts']} {'synthetic ' if metrics['synthetic'] else ''}test prompts"
     if metrics["estimate"]:
-        console.print(f"\nESTIMATE, from replaying {prompts} for {target['model']}")
+        console.print(f"\nESTIMATE for HVD's own decoder, from replaying {prompts} for {model}")
     else:
         where = metrics["machine"]["device"]
-        console.print(f"\n{target['model']} in {target['dtype']} on {where}, {prompts}")
-    console.print(_methods_table(metrics["methods"]))
+        console.print(f"\n{model} in {metrics['target']['dtype']} on {where}, {prompts}")
+    methods, is_reliable = metrics["methods"], metrics.get("timings_reliable", True)
+    keys = [key for key in _COLUMNS if methods["hvd"][key] is not None]
+    keys = keys if is_reliable else [key for key in keys if key not in _TIMES]
+    rows = ([name, *(_cell(key, row[key]) for key in keys)] for name, row in methods.items())
+    console.print(plain_table(["method", *(_COLUMNS[key][0] for key in keys)], rows))
     if len(metrics["workloads"]) > 1:
-        console.print(_workloads_table(metrics))
-    for assumption in metrics.get("assumptions", ()):
+        key, names = "speedup" if is_reliable else "cycles_per_1k", list(methods)[1:]
+        rows = (
+            [name, str(part["prompts"]), *(_cell(key, part["methods"][it][key]) for it in names)]
+            for name, part in metrics["workloads"].items()
+        )
+        console.print(plain_table([f"{_COLUMNS[key][0]} by workload", "prompts", *names], rows))
+    for assumption in metrics.get("assumptions", ())[:2]:  # the cautions repeat the rest
         console.print(assumption)
     console.print(
         f"Predictor, for {quality['threshold']:g} or more accepted tokens: precision "
@@ -44,29 +125,16 @@ def print_summary(path: Path) -> None:
         f"{quality['suffix_score_average_precision']:.3f})",
         soft_wrap=True,
     )
-    console.print(f"All figures: {path}", soft_wrap=True)
 
 
-def _methods_table(methods: dict[str, dict[str, Any]]) -> Table:
-    keys = [key for key in _COLUMNS if methods["hvd"][key] is not None]
-    table = plain_table("method", [_COLUMNS[key][0] for key in keys])
-    for name, row in methods.items():
-        cells = ("" if row[key] is None else _COLUMNS[key][1].format(row[key]) for key in keys)
-        table.add_row(name, *cells)
-    return table
+def _cell(key: str, value: float | None) -> str:
+    return "" if value is None else _COLUMNS[key][1].format(value)
 
 
-def _workloads_table(metrics: dict[str, Any]) -> Table:
-    methods = [name for name in metrics["methods"] if name != "greedy"]
-    table = plain_table("speed-up by workload", ["prompts", *methods])
-    for name, workload in metrics["workloads"].items():
-        speedups = (f"{workload['methods'][method]['speedup']:.2f}x" for method in methods)
-        table.add_row(Text(name), str(workload["prompts"]), *speedups)
-    return table
-
-
-def plain_table(first: str, others: list[str]) -> Table:
-    table = Table(first, box=box.SIMPLE_HEAD)
-    for title in others:
+def plain_table(header: Sequence[str], rows: Iterable[Sequence[str]] = ()) -> Table:
+    table = Table(header[0], box=box.SIMPLE_HEAD)
+    for title in header[1:]:
         table.add_column(title, justify="right")
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
     return table

@@ -28,10 +28,13 @@ from hvd_train.common.corpus import Trace
 from hvd_train.common.files import write_json
 from hvd_train.common.progress import progress
 from hvd_train.common.target import model_identity, stock_model, target_tokenizer
+from hvd_train.evaluate.disturbance import TimedRun, disturbed, watched
 from hvd_train.evaluate.exactness import Exactness
 
 RECORD_VERSION = 2
 _WARM_UP_TOKENS = 16
+_REPEATS = 2  # of a disturbed run
+_HOPELESS_PROMPTS = 2  # after so many in a row stay disturbed, repeating only wastes time
 
 Timing = dict[str, Any]  # one prompt's runs
 
@@ -85,6 +88,7 @@ class Timer:
             code_digest(__name__),
         ]
         self._conditions = digest(conditions)[:12]
+        self._disturbed_in_a_row = 0
 
     def records(self, samples: list[tuple[Trace, list[int]]]) -> list[Timing]:
         records = []
@@ -94,7 +98,7 @@ class Timer:
                 record = self._kept(self._folder / name)
                 if record is None:
                     record = self._time(trace, prompt, number)
-                    write_json(self._folder / name, record)
+                    write_json(self._folder / name, {**record, "sha256": digest(record)})
                 records.append(record)
                 advance(1)
         return records
@@ -105,10 +109,12 @@ class Timer:
                 path.unlink()
 
     def _kept(self, path: Path) -> Timing | None:
-        """It must also pass today's check of exactness."""
+        """It must be whole and undisturbed, and pass today's check of exactness."""
         try:
             record: Timing = json.loads(path.read_bytes())
-        except (FileNotFoundError, ValueError):
+            if record.pop("sha256") != digest(record) or record["disturbed"]:
+                return None
+        except (AttributeError, FileNotFoundError, KeyError, RecursionError, TypeError, ValueError):
             return None
         margin = self._config.evaluate.logit_margin
         passes = (
@@ -124,11 +130,16 @@ class Timer:
         if isinstance(target := runtime.model.target, FixedTarget):  # no method pays for a capture
             for taps in ((), runtime.fallback.taps):
                 target.capture_all(len(prompt) + most, taps)
-        requests = {
-            name: run_request(runtime, prompt, most, self._policies[name], tenant)
-            for name in names[first:] + names[:first]
-        }
-        outputs = {name: requests[name].output for name in names}
+
+        def run(name: str) -> TimedRun:
+            return watched(lambda: run_request(runtime, prompt, most, self._policies[name], tenant))
+
+        runs = {name: run(name) for name in names[first:] + names[:first]}
+        for _ in range(_REPEATS if self._disturbed_in_a_row < _HOPELESS_PROMPTS else 0):
+            for name in disturbed(runs):
+                runs[name] = min(runs[name], run(name), key=lambda it: it.seconds)
+        self._disturbed_in_a_row = self._disturbed_in_a_row + 1 if disturbed(runs) else 0
+        outputs = {name: runs[name].request.output for name in names}
         return {
             "format_version": RECORD_VERSION,
             "id": trace.request.id,
@@ -136,7 +147,8 @@ class Timer:
             "default_check": self._config.evaluate.logit_margin is None,
             "logit_margin": exactness.margin,
             "largest_logit_gap": exactness.check(trace.request.id, prompt, outputs),
-            "methods": {name: _describe(requests[name]) for name in names},
+            "disturbed": disturbed(runs),
+            "methods": {name: _describe(runs[name].request) for name in names},
         }
 
     @cached_property

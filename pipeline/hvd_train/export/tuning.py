@@ -6,12 +6,13 @@ from pathlib import Path
 
 from hvd.allocation.costs import PassCosts
 from hvd.bundle.predictor import Predictor
+from hvd.bundle.warm_cache import WarmCache
 from hvd.cache.suffix_cache import SuffixCache
 from hvd.engine.methods import make_policy
 from hvd.engine.runtime import Runtime
 from hvd.targets.interface import Drafts
 from hvd.targets.model import Model
-from hvd_train.common.config import Config, Costs
+from hvd_train.common.config import ASSUMED_COSTS, Config
 from hvd_train.common.corpus import Trace, read_predictions, sample_tokens
 from hvd_train.common.target import stock_model, target_tokenizer
 from hvd_train.simulation.cycles import Simulator, Tally
@@ -20,9 +21,7 @@ from hvd_train.simulation.drafts import fixed_recycling, recorded_fallback
 THRESHOLDS = (0, 0.25, 0.5, 0.75, 1, 1.25, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 12, 16)
 HYBRIDS = ("frequency_hybrid", "hvd")
 
-# Without weights nothing can be timed, so logs assume a GPU's costs and a tree to suit them.
-ASSUMED_COSTS = Costs(token=0.002)
-ASSUMED_DRAFT_TOKENS = 63
+ASSUMED_DRAFT_TOKENS = 63  # Token Recycling's tree, to suit the assumed costs
 
 
 def simulated_speedups(
@@ -43,9 +42,12 @@ def simulated_speedups(
     return curves, greedy / costs["hvd_tree", None]
 
 
-def assumed_simulator(config: Config, predictor: Predictor) -> Simulator:
+def assumed_simulator(
+    config: Config, predictor: Predictor, warm: WarmCache | None = None
+) -> Simulator:
+    """`warm` replaces the bundle's cache."""
     manifest, costs = predictor.bundle.manifest, config.export.costs or ASSUMED_COSTS
-    warm = predictor.bundle.warm_cache(manifest.target.vocab_size)
+    warm = warm or predictor.bundle.warm_cache(manifest.target.vocab_size)
     draft_tokens = manifest.drafter.draft_tokens or ASSUMED_DRAFT_TOKENS
     fallback = fixed_recycling(draft_tokens, warm.successors, costs.drafter)
     cache = SuffixCache(manifest.cache, warm.outputs)

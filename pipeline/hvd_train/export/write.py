@@ -1,6 +1,7 @@
 """Writes the bundle that a decoder loads."""
 
 import io
+import json
 import shutil
 import warnings
 from pathlib import Path
@@ -9,6 +10,7 @@ import safetensors.numpy
 import torch
 
 from hvd.base.files import file_digest
+from hvd.bundle.card import CARD, TrainingData, model_card
 from hvd.bundle.manifest import (
     ACCEPTANCE_TORCHSCRIPT,
     ACCEPTANCE_WEIGHTS,
@@ -18,6 +20,7 @@ from hvd.bundle.manifest import (
     TORCHSCRIPT,
     WARM_CACHE,
     WEIGHTS,
+    Bundle,
     Manifest,
     TargetRecord,
 )
@@ -32,6 +35,7 @@ from hvd_train.common.files import files_in, write_json
 from hvd_train.common.progress import note
 from hvd_train.common.target import hub_commit, portable_name, target_config, target_tokenizer
 from hvd_train.export.companion_profile import profile_companion
+from hvd_train.export.previous import keep_previous
 from hvd_train.export.tuning import simulated_speedups
 from hvd_train.replay.states import token_classes
 from hvd_train.replay.warm_cache import warm_outputs, warm_successors
@@ -54,11 +58,15 @@ def export_bundle(config: Config, output: Path, folder: Path) -> None:
         "frequency_threshold": best["frequency_hybrid"],
         "sv": config.export.sv and profile_companion(config, config.export.sv, traces),
         "validation": {
+            "data": _training_data(config, traces),
+            "predictor": json.loads((output / "train" / "metrics.json").read_bytes())["validation"],
             "simulated_speedup_by_threshold": speedups,
             "simulated_hvd_tree_speedup": tree_speedup,
         },
     }
     write_json(folder / MANIFEST, manifest.model_copy(update=tuned))
+    (folder / CARD).write_text(model_card(bundle := Bundle(folder)), "utf-8")
+    keep_previous(output, bundle)
     note(
         f"export: the default method is {tuned['method']}; the threshold is "
         f"{best['hvd']:g} for hvd and {best['frequency_hybrid']:g} for frequency_hybrid"
@@ -116,6 +124,18 @@ def _write_untuned(config: Config, output: Path, folder: Path, traces: list[Trac
     )
     write_json(folder / MANIFEST, manifest)
     return manifest
+
+
+def _training_data(config: Config, traces: list[Trace]) -> TrainingData:
+    training = [trace for trace in traces if trace.request.split == "train"]
+    names = sorted({trace.request.workload for trace in training})
+    return TrainingData(
+        workloads=names,
+        synthetic=any(config.prompts.workloads[name].builtin for name in names),
+        calls=len(training),
+        sessions=len({trace.request.group for trace in training}),
+        output_tokens=sum(len(trace.output) for trace in training),
+    )
 
 
 def _target_record(config: Config) -> TargetRecord:

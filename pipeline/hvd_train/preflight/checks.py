@@ -10,8 +10,8 @@ from hvd.base.settings import DraftSettings
 from hvd.drafters.kinds import find_drafter
 from hvd.targets.loading import check_local_weights, load_config, pick_device
 from hvd_train.common.config import Config, TargetConfig
+from hvd_train.common.footprint import GB, Footprint, free_bytes
 from hvd_train.common.target import target_config, target_tokenizer
-from hvd_train.preflight.footprint import GB, Footprint, free_bytes
 from hvd_train.workloads.reading import check_reachable
 
 _PARALLEL_CHECKS = 8  # they mostly wait for the hub

@@ -16,10 +16,10 @@ from hvd.requests.chat import Chat
 from hvd.targets.lean.linear import side_by_side
 from hvd.targets.loading import DTYPES, load_config, pick_device
 from hvd_train.common.config import SPLITS, Config
+from hvd_train.common.footprint import GB, Footprint
 from hvd_train.common.target import target_tokenizer
 from hvd_train.evaluate.summary import plain_table
 from hvd_train.preflight.checks import drafter_bytes
-from hvd_train.preflight.footprint import GB, Footprint
 from hvd_train.prompts.turns import TurnEncoder
 from hvd_train.prompts.write import prompt_limit
 from hvd_train.workloads.conversation import Conversation
@@ -171,7 +171,7 @@ def print_dry_run(config: Config) -> None:
     lengths = min(TYPICAL_OUTPUT, config.traces.max_new_tokens), config.traces.max_new_tokens
     typical, longest = (estimate_stages(config, data, size, speed, length) for length in lengths)
 
-    table = plain_table("stage", ["time", "time at most", "memory", "disk"])
+    table = plain_table(["stage", "time", "time at most", "memory", "disk"])
     for stage, most in longest.items():
         sizes = (f"{(most.memory + _BASE_MEMORY) / GB:.1f} GB", f"{most.disk / 2**20:.1f} MB")
         table.add_row(stage, _duration(typical[stage].seconds), _duration(most.seconds), *sizes)

@@ -11,7 +11,7 @@ import polars as pl
 from hvd.bundle.predictor import Predictor
 from hvd.cache.automaton import Ints
 from hvd_train.common.config import Config
-from hvd_train.common.corpus import read_requests, whole_prompts
+from hvd_train.common.corpus import read_traces, whole_prompts
 from hvd_train.evaluate.write import REQUESTS
 
 _MOST_PROMPTS = 600
@@ -44,6 +44,7 @@ class Run:
                 "id": request["id"],
                 "workload": request["workload"],
                 "method": method,
+                "loops": request["loops"],
                 "rate": tally["tokens"] / tally["cost"],
                 "cache_share": tally["cache_cycles"] / tally["cycles"],
             }
@@ -67,4 +68,4 @@ class Run:
 
     @cached_property
     def _tests(self) -> list[Any]:
-        return [request for request in read_requests(self.output) if request.split == "test"]
+        return [it.request for it in read_traces(self.output) if it.request.split == "test"]

@@ -14,7 +14,8 @@ _SOURCE_NAMES = {"none": "no draft", "merged": "merged tree", "recycling": "draf
 
 def headline(run: Run) -> dict[str, Any]:
     """The spread is that of single prompts' speed-ups."""
-    rates = run.tallies.pivot("method", index="id", values="rate")
+    counted = run.tallies.filter(~pl.col("loops") | pl.col("loops").all())
+    rates = counted.pivot("method", index="id", values="rate")
     speedups = rates[run.method] / rates["greedy"]
     ours, quality = run.metrics["methods"][run.method], run.metrics["predictor"]
     return {
@@ -22,7 +23,8 @@ def headline(run: Run) -> dict[str, Any]:
         "method": run.method,
         "estimate": run.metrics["estimate"],
         "prompts": run.metrics["prompts"],
-        "speedup": ours["speedup"],
+        "timings_reliable": run.metrics.get("timings_reliable"),
+        **{key: ours[key] for key in ("speedup", "speedup_low", "speedup_high", "cycles_per_1k")},
         **{f"speedup_p{at}": speedups.quantile(at / 100, "linear") for at in (10, 50, 90)},
         **{key: ours[key] for key in ("tokens_per_s", "identical_to_greedy")},
         **{key: quality[key] for key in ("precision", "recall")},
@@ -37,7 +39,13 @@ def methods(run: Run) -> pl.DataFrame:
 
 def workloads(run: Run) -> pl.DataFrame:
     return pl.DataFrame(
-        {"workload": name, "prompts": part["prompts"], "method": method, "speedup": row["speedup"]}
+        {
+            "workload": name,
+            "prompts": part["prompts"],
+            "method": method,
+            "speedup": row["speedup"],
+            "mean_tokens": row["mean_accepted"] + 1,
+        }
         for name, part in run.metrics["workloads"].items()
         for method, row in part["methods"].items()
         if method != "greedy"

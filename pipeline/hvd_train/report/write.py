@@ -7,11 +7,14 @@ from typing import Any
 
 import jinja2
 import polars as pl
+import yaml
 
 from hvd.bundle.predictor import Predictor
 from hvd_train.common.config import Config
 from hvd_train.common.files import write_json
 from hvd_train.common.tracking import start_wandb
+from hvd_train.evaluate.estimate import wording
+from hvd_train.evaluate.summary import remarks
 from hvd_train.report import charts, columns, payoff, speed, texts
 from hvd_train.report.ablation import ablation
 from hvd_train.report.run import Run
@@ -23,6 +26,9 @@ PLOTS = {
     "calibration": ("predicted", "accepted"),
 }
 
+# DVC shows every figure of its metrics file in one row, which must fit a terminal.
+_COMPARED = ("speedup", "speedup_p10", "cycles_per_1k", "precision", "recall")
+
 Tables = dict[str, pl.DataFrame]
 
 
@@ -30,6 +36,8 @@ def write_report(config: Config, output: Path, folder: Path, bundle: Path | None
     run = Run(config, output, Predictor.load(bundle or output / "export"))
     headline, tables = speed.headline(run), _tables(run)
     write_json(folder / "metrics.json", headline)
+    compared = yaml.safe_dump({key: round(headline[key], 3) for key in _COMPARED})
+    (folder / "summary.yaml").write_text(f"# format_version: 1\n{compared}")
     for name, table in tables.items():
         table.write_csv(folder / f"{name}.csv", float_precision=4)
     (folder / "index.html").write_text(_page(run, headline, tables), "utf-8")
@@ -60,11 +68,19 @@ def _page(run: Run, headline: dict[str, Any], tables: Tables) -> str:
     )
     template = environment.from_string((files(__package__) / "page.html").read_text("utf-8"))
     bundle = str(run.predictor.bundle.folder)
+    is_disturbed = headline["timings_reliable"] is False
     return template.render(
         headline=headline,
+        is_disturbed=is_disturbed,
+        remarks=remarks(run.metrics),
+        wording=wording,
         metrics=run.metrics,
         tables=tables,
-        by_workload=tables["workloads"].pivot("method", values="speedup"),
+        by_workload=tables["workloads"].pivot(
+            "method",
+            index=["workload", "prompts"],
+            values="mean_tokens" if is_disturbed else "speedup",
+        ),
         structure=tables["structure"].group_by("workload", maintain_order=True).mean(),
         samples=texts.samples(run),
         bundle={"python": repr(bundle), "shell": shlex.quote(bundle)},

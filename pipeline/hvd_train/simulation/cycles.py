@@ -18,6 +18,7 @@ from hvd.native.logits import Predictions
 from hvd_train.common.corpus import Trace
 from hvd_train.simulation.cursor import indexed_prompts
 from hvd_train.simulation.drafts import Fallback
+from hvd_train.simulation.traffic import Traffic
 
 Name = TypeVar("Name")
 
@@ -32,6 +33,7 @@ class Tally:
     cache: int = 0
     drafter: int = 0
     recycling: int = 0
+    drafted: int = 0  # from all of them, accepted or not
 
     @classmethod
     def total(cls, tallies: Iterable[Self]) -> Self:
@@ -47,14 +49,19 @@ class Simulator:
     predictions: Mapping[str, Predictions] = field(default_factory=dict)  # by request
     branches: bool = True
     in_seconds: bool = False  # so a policy's own time can be added to the costs
+    served_tokens: int | None = None  # a server's longest draft; it drafts none beside the prompt
 
     def run(
-        self, policies: Mapping[Name, Policy], traces: Iterable[Trace]
+        self, policies: Mapping[Name, Policy], traces: Iterable[Trace] | Traffic
     ) -> dict[Name, list[Tally]]:
-        """A tally for each trace. Every trace meets the cache as it is now."""
+        """A tally for each trace, in the order of their coming. Only traffic changes the cache."""
         learned = {name: LearnedState(self.successors) for name in policies}
         tallies: dict[Name, list[Tally]] = {name: [] for name in policies}
-        for trace, prompt, prefix in indexed_prompts(self.cache.settings, traces):
+        if isinstance(traces, Traffic):
+            prompts = traces.play(self.cache)
+        else:
+            prompts = indexed_prompts(self.cache.settings, traces)
+        for trace, prompt, prefix in prompts:
             for name, policy in policies.items():
                 with self.cache.trial(prompt, prefix) as lookup:
                     context = DraftContext(int(prompt[-1]), len(prompt), sys.maxsize, learned[name])
@@ -74,10 +81,13 @@ class Simulator:
 
         asks = policy.drafter == "fallback" or (policy.drafter == "model" and fallback.is_model)
         while (at := tally.tokens) < len(output):
+            if self.served_tokens is not None:
+                context.max_length = context.length + 1 + (self.served_tokens if at else 0)
             tree = policy.plan({0: context}, propose if asks else None, lambda: self.costs)[0]
             path = tree.path_along(output[at : at + len(tree)])[: len(output) - at]
             tally.cycles, tally.tokens = tally.cycles + 1, at + len(path)
             tally.cache_cycles += tree.source in ("cache", "merged")
+            tally.drafted += len(tree) - 1
             pairs = context.length * (len(tree) - 1)
             tally.cost += float(self.costs.of_pass(len(tree), context.length, pairs))
             sources.update(map(tree.source_of, path[1:]))

@@ -29,6 +29,9 @@ class Fallback(NamedTuple):
     is_model: bool = False
 
 
+NO_FALLBACK = Fallback(lambda trace, position, root: Tree.chain(root))
+
+
 def fixed_recycling(draft_tokens: int, table: Successors, cost: float = 0.0) -> Fallback:
     """Token Recycling without a target: its table stays as the training traces made it."""
     after = cache(lambda root: TokenRecycling(draft_tokens).grow(root, LONGEST_DRAFT, table, {}))

@@ -17,6 +17,7 @@ from hvd.bundle.manifest import ACCEPTANCE_WEIGHTS, WEIGHTS
 from hvd.cache.candidates import CANDIDATE_FEATURES
 from hvd.cache.features import FEATURE_NAMES
 from hvd_train.common.config import Config
+from hvd_train.common.corpus import TooLittleData
 from hvd_train.common.files import write_json
 from hvd_train.common.progress import note, progress
 from hvd_train.training.dataset import Batch, Candidates, Epochs, States, ignore
@@ -127,12 +128,14 @@ def _count_states(training: States, validation: States, threshold: float) -> int
         count += len(labels)
         paying += int((labels >= threshold).sum())
     if not paying:
-        raise HVDError(
+        raise TooLittleData(
             f"No positive labels: no cache draft in the training traces has {threshold:g} tokens "
             "accepted; add prompts, raise traces.max_new_tokens or lower train.threshold."
         )
     if not any(len(labels) for _, labels in validation.blocks()):
-        raise HVDError("Too little data: the validation traces meet no cache draft; add prompts.")
+        raise TooLittleData(
+            "Too little data: the validation traces meet no cache draft; add prompts."
+        )
     return count
 
 
@@ -145,7 +148,9 @@ def _train_acceptance(
         Candidates(output / "replay" / "candidates", split) for split in ("train", "validation")
     )
     if not (rows := sum(len(accepted) for _, accepted in training.blocks())):
-        raise HVDError("Too little data: no source offers a token; raise replay.candidate_tokens.")
+        raise TooLittleData(
+            "Too little data: no source offers a token; raise replay.candidate_tokens."
+        )
     lightning.seed_everything(seed, verbose=False)
     network = FeatureNetwork(len(CANDIDATE_FEATURES), 2, settings.hidden_size)
     network.fit_scaling(features for features, _ in training.blocks())

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from hvd.base.errors import HVDError
 from hvd.base.settings import Settings, first_problem
 from hvd.bundle.predictor import Predictor
+from hvd.engine.methods import served_method
 
 TESTED_VLLM = "0.33.0"
 CONFIG_KEY = "hvd"  # in vLLM's --additional-config
@@ -20,7 +21,7 @@ class ServingSettings(Settings):
     remember: bool = True
 
     def method_for(self, predictor: Predictor) -> str:
-        return self.method or ("hvd_tree" if "hvd_tree" in predictor.methods else "hvd")
+        return self.method or served_method(predictor)
 
 
 def read_settings(additional_config: Mapping[str, Any]) -> ServingSettings:

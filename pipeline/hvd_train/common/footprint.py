@@ -17,6 +17,7 @@ class Footprint:
     bytes_per_number: int
     kv_bytes_per_token: int
     hidden_size: int
+    attention_width: int  # of all layers' query heads together
 
     @classmethod
     def of(cls, config: Any, dtype: str) -> Self:
@@ -25,7 +26,8 @@ class Footprint:
         kv_heads = getattr(text, "num_key_value_heads", None) or heads
         head_dim = getattr(text, "head_dim", None) or text.hidden_size // heads
         kv_numbers = 2 * text.num_hidden_layers * kv_heads * head_dim
-        return cls(count_parameters(config), size, kv_numbers * size, text.hidden_size)
+        width = text.num_hidden_layers * heads * head_dim
+        return cls(count_parameters(config), size, kv_numbers * size, text.hidden_size, width)
 
     @property
     def weight_bytes(self) -> int:

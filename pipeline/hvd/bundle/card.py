@@ -1,0 +1,102 @@
+"""Describes a bundle to people: in its model card, and for `hvd inspect`."""
+
+from pydantic import BaseModel, ValidationError
+
+from hvd.base.settings import first_problem
+from hvd.bundle.manifest import OWN_HEAD, Bundle, Manifest
+
+CARD = "README.md"
+_CARD = """---
+library_name: hvd
+tags: [speculative-decoding]
+---
+
+# A bundle for Hybrid Verified Decoding
+
+It holds the small predictors with which HVD chooses its drafts. They make the target model below
+give the same output sooner. The target's own weights are not in it.
+
+```text
+{description}
+```
+
+Give this folder, or its id on the Hugging Face hub, as BUNDLE:
+
+```
+hvd generate --bundle BUNDLE "Hello"
+hvd serve --bundle BUNDLE
+```
+"""
+_SOURCES = {"model": "the target's", "logged": "logged", "server": "a server's"}
+
+
+class TrainingData(BaseModel):
+    workloads: list[str]
+    synthetic: bool
+    calls: int
+    sessions: int
+    output_tokens: int
+
+
+class _Quality(BaseModel):
+    threshold: float
+    precision: float
+    recall: float
+
+
+class _Validation(BaseModel):
+    """Older bundles hold less of it."""
+
+    data: TrainingData | None = None
+    predictor: _Quality | None = None
+    simulated_speedup_by_threshold: dict[str, dict[float, float]] = {}
+    simulated_hvd_tree_speedup: float | None = None
+
+
+def model_card(bundle: Bundle) -> str:
+    return _CARD.format(description=describe(bundle))
+
+
+def describe(bundle: Bundle) -> str:
+    """A line for each fact. None starts with text from the bundle, so none can end a code block."""
+    manifest, target = bundle.manifest, bundle.manifest.target
+    try:
+        known = _Validation.model_validate(manifest.validation)
+    except ValidationError as error:
+        raise bundle.damaged(f"validation.{first_problem(error)}") from error
+    revision = f", revision {target.revision}" if target.revision else ""
+    drafter = manifest.drafter.model or "Token Recycling"
+    facts = {
+        "Target": f"{target.model} in {target.dtype}{revision}",
+        "Trained on": _data(known.data, manifest),
+        "Drafter": "an EAGLE3 head of its own" if drafter == OWN_HEAD else drafter,
+        "Method": f"{manifest.method}; the threshold of hvd is {manifest.threshold:g}",
+        "Speed-up": _speedups(known, manifest),
+        "Predictor": known.predictor
+        and "precision {precision:.2f} and recall {recall:.2f} on validation, for {threshold:g} or "
+        "more accepted tokens".format(**known.predictor.model_dump()),
+        "Holds text": "yes: its cache holds the training outputs, which may quote their prompts"
+        if manifest.contains_user_text
+        else "no",
+        "Format": manifest.format_version,
+    }
+    lines = (f"{name + ':':12}{fact or 'not recorded'}" for name, fact in facts.items())
+    return "\n".join(printable(" ".join(line.splitlines())) for line in lines)
+
+
+def _data(data: TrainingData | None, manifest: Manifest) -> str | None:
+    if data is None:
+        return None
+    source = _SOURCES.get(str(manifest.training.get("traces", {}).get("source")), "unknown")
+    return (
+        f"{data.calls:,} calls in {data.sessions:,} sessions, with {data.output_tokens:,} tokens of "
+        f"{source} output; workloads: {', '.join(data.workloads)}"
+        + (" (synthetic, wholly or in part)" if data.synthetic else "")
+    )
+
+
+def _speedups(known: _Validation, manifest: Manifest) -> str:
+    hvd = known.simulated_speedup_by_threshold.get("hvd", {}).get(manifest.threshold)
+    speedups = {"hvd_tree": known.simulated_hvd_tree_speedup, "hvd": hvd}
+    listed = ", ".join(f"{it:.2f}x with {method}" for method, it in speedups.items() if it)
+    return listed and f"{listed} (simulated on validation: one request, without its prompt)"

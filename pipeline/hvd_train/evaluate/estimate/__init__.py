@@ -1,0 +1,1 @@
+"""What a server would gain on known traffic, estimated without the target's weights."""

@@ -1,0 +1,41 @@
+"""Chooses the calls that get traces, so that the later stages' work and memory are bounded."""
+
+from collections import defaultdict
+from pathlib import Path
+
+from hvd_train.common.config import Config
+from hvd_train.common.corpus import PromptRow, read_requests, stream_requests
+from hvd_train.common.progress import note
+
+_PROMPT_TOKENS_PER_TOKEN = 20  # indexing a prompt costs far less than replaying an output
+_LEAST_SESSIONS = 10  # in each split's sample, so that no long one fills it
+
+
+def sampled_requests(config: Config, output: Path) -> list[PromptRow]:
+    """Each split's latest sessions, from their first calls on. Without times, an even sample."""
+    if (budget := config.traces.sample_tokens) is None:
+        return read_requests(output)
+
+    def size(row: PromptRow) -> float:
+        answer = len(row.logged_ids) or config.traces.max_new_tokens
+        return answer + len(row.prompt_ids) / _PROMPT_TOKENS_PER_TOKEN
+
+    sizes, splits = defaultdict[str, float](float), defaultdict[str, float](float)
+    places: dict[str, tuple[float, str, str]] = {}  # a group's name is a hash, and so a shuffle
+    for row in stream_requests(output):
+        sizes[row.group] += size(row)
+        splits[row.split] += size(row)
+        places.setdefault(row.group, (row.time or 0, row.group, row.split))
+    if (share := budget / sum(splits.values())) >= 1:
+        return read_requests(output)
+    left, allowed = {split: share * tokens for split, tokens in splits.items()}, {}
+    for _, group, split in sorted(places.values(), reverse=True):
+        allowed[group] = min(sizes[group], left[split], share * splits[split] / _LEAST_SESSIONS)
+        left[split] -= allowed[group]
+    rows = []
+    for row in stream_requests(output):
+        if allowed[row.group] > 0:
+            allowed[row.group] -= size(row)
+            rows.append(row)
+    note(f"traces: a sample of {len(rows)} calls goes on; traces.sample_tokens sets its size")
+    return rows
