@@ -39,7 +39,7 @@ class PromptsConfig(Settings):
     workloads: dict[str, Workload] = Field(min_length=1)
     root: Path = Path()
     seed: int = 42
-    split_by: Literal["hash", "time"] = "hash"
+    split_by: Literal["auto", "hash", "time"] = "auto"
     validation_share: Share = 0.15
     test_share: Share = 0.15
     train_only: list[str] = []

@@ -26,6 +26,7 @@ class Workload(BaseModel):
     split: str | None = None
     column: str | None = None
     format: str | None = None
+    response: str | None = None
     tools: str | None = None
     group: str | None = None
     time: str | None = None

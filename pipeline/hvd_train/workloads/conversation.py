@@ -3,13 +3,15 @@
 from dataclasses import dataclass
 from typing import Any
 
+from hvd_train.common.files import digest
+
 Message = dict[str, Any]
 Tool = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Conversation:
-    """One prompt or logged exchange, in OpenAI's chat form with text-only content."""
+    """A prompt or a whole exchange, in OpenAI's chat form with text-only content."""
 
     source: str  # "file:line" or "name row 12"
     messages: list[Message]  # a logged response is the final assistant message
@@ -17,6 +19,37 @@ class Conversation:
     group: str | None = None  # equal values stay on one side of the split
     time: float | None = None  # epoch seconds
     context: str | None = None  # the part of the last user message that may be cut to fit
+    format: str = "prompts"
+
+    @property
+    def answer(self) -> Message | None:
+        return self.messages[-1] if self.messages[-1]["role"] == "assistant" else None
+
+    @property
+    def opening(self) -> str:
+        """A digest of the user's words before the first answer, whatever their case and spacing."""
+        words: list[str] = []
+        for message in self.messages:
+            if message["role"] == "assistant" and words:
+                break
+            if message["role"] == "user":
+                words += message["content"].casefold().split()
+        return digest([ascii(words or self.messages[0]["content"])])[:16]
+
+
+@dataclass(frozen=True)
+class Call(Conversation):
+    """One logged call to a model. Earlier answers among its messages are only history.
+
+    A reader gives the log's session id as `group`. `sessions.py` replaces it with a name made from
+    the session's content, and sets `continues`.
+    """
+
+    trace: str | None = None  # calls that share it are in one session, which may hold others too
+    identity: str | None = None  # equal for two records of one call, even if they differ
+    response_id: str | None = None
+    follows: str | None = None  # the response or server-side conversation that holds its history
+    continues: bool = False  # it extends the call that was yielded before it
 
 
 @dataclass(frozen=True)

@@ -2,21 +2,25 @@
 
 import math
 import re
+from contextlib import suppress
 from datetime import UTC, date, datetime
 from typing import Any
 
-from hvd_train.workloads.rows import Row, RowError, as_text
+from hvd_train.workloads.rows import Row, RowError, as_object, as_text, fold, pick
 
 # As seconds this is the year 5138 and as milliseconds 1973, so the two cannot be confused.
 _LARGEST_SECONDS = 1e11
 # Anything before 1973 is some other count, such as a spreadsheet's days.
 _SMALLEST_SECONDS = 1e8
+_SESSION_KEYS = ("session_id", "conversation_id", "thread_id", "session", "x-session-id")
+_TIME_KEYS = (
+    *("start_time", "start_time_unix_nano", "time_unix_nano", "timestamp", "time", "ts"),
+    *("created", "created_at"),
+)
 
 
 def read_group(row: Row, column: str) -> str | None:
-    value = row.require(column, cure="correct the workload's group")
-    # A column with gaps comes out of pandas as floats: 7.0 and 7 are one group.
-    return re.sub(r"^(\d+)\.0$", r"\1", as_text(value).strip()) or None
+    return _name(row.require(column, cure="correct the workload's group"))
 
 
 def read_time(row: Row, column: str) -> float:
@@ -28,6 +32,26 @@ def read_time(row: Row, column: str) -> float:
             f"{column} is {as_text(value)[:40]!r}, not epoch seconds, milliseconds "
             "or ISO 8601 (2025-01-31T09:30:00Z)"
         ) from None
+
+
+def logged_session(record: dict[str, Any]) -> str | None:
+    """The session id that a log's record has under one of the usual names."""
+    holders = (record, as_object(record.get("metadata")), as_object(record.get("headers")))
+    return next(filter(None, (_name(pick(holder, *_SESSION_KEYS)) for holder in holders)), None)
+
+
+def logged_time(record: dict[str, Any]) -> float | None:
+    """Likewise its time. What is no clear time, such as a duration under `time`, is passed over."""
+    folded = {fold(key): value for key, value in record.items()}
+    for value in filter(None, (folded.get(fold(key)) for key in _TIME_KEYS)):
+        with suppress(ValueError, OverflowError):
+            return _epoch_seconds(value)
+    return None
+
+
+def _name(value: Any) -> str | None:
+    # A column with gaps comes out of pandas as floats: 7.0 and 7 are one group.
+    return re.sub(r"^(\d+)\.0$", r"\1", as_text(value).strip()) or None
 
 
 def _epoch_seconds(value: Any) -> float:

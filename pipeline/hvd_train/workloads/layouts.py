@@ -5,15 +5,28 @@ from typing import Any
 
 from hvd.base.errors import HVDError
 from hvd_train.common.workload import Workload, format_columns
-from hvd_train.workloads.conversation import Conversation, Message, Tool, user_message
+from hvd_train.workloads.answers import open_response, read_answer
+from hvd_train.workloads.conversation import Call, Conversation, Message, user_message
+from hvd_train.workloads.labels import logged_session, logged_time
 from hvd_train.workloads.messages import (
     first_turn,
     is_role,
-    normalise_message,
     normalise_messages,
     normalise_tools,
+    system_messages,
 )
-from hvd_train.workloads.rows import MissingColumn, Row, RowError, as_text, decoded, fold, listed
+from hvd_train.workloads.rows import (
+    MissingColumn,
+    Row,
+    RowError,
+    as_object,
+    as_text,
+    at_path,
+    decoded,
+    fold,
+    listed,
+    structure_in,
+)
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation", "traj", "trajectory", "chat", "turns")
 PROMPT_COLUMNS = (
@@ -34,7 +47,10 @@ REQUEST_COLUMNS = ("body", "request")
 SYSTEM_COLUMNS = ("system", "system_prompt", "instructions")
 RESPONSE_COLUMNS = ("response", "completion", "output", "answer")
 TOOL_COLUMNS = ("tools", "functions")
-_CURE = "set the workload's column or format, or call the column prompt"
+_CURE = (
+    "set the workload's column or format, or call the column prompt "
+    "(it is in none of the log formats that HVD knows either)"
+)
 
 
 def prompt_columns(workload: Workload) -> list[str]:
@@ -42,23 +58,36 @@ def prompt_columns(workload: Workload) -> list[str]:
     if workload.format:
         return format_columns(workload.format)
     if workload.column:
-        return [workload.column]
+        return [workload.column, workload.column.partition(".")[0]]
     return [*CHAT_COLUMNS, *PROMPT_COLUMNS, *REQUEST_COLUMNS]
 
 
 def open_request(row: Row) -> Row:
     """A batch file or a proxy's log keeps the request one level down: lift its fields."""
     for key in row.filled(REQUEST_COLUMNS):
-        request = _structure_in(row.values[key])
+        request = structure_in(row.values[key])
         if isinstance(request, dict) and Row("", request).present(CHAT_COLUMNS + PROMPT_COLUMNS):
             outer = {name: value for name, value in row.values.items() if name != key}
             return open_request(Row(row.source, outer | request))
     return row
 
 
-def read_conversation(
-    row: Row, workload: Workload, shared_tools: list[Tool] | None
-) -> Conversation:
+def open_paths(row: Row, workload: Workload) -> Row:
+    """Make a column of each dotted path that the workload names, and of the prompt's neighbours."""
+    values = row.values
+    for path in (workload.column, workload.response, workload.tools, workload.group, workload.time):
+        if path and "." in path and not row.find(path):
+            if (value := at_path(row.values, path)) is not None:
+                values = values | {path: value}
+            if path == workload.column:
+                holder = Row(row.source, as_object(at_path(row.values, path.rpartition(".")[0])))
+                beside = holder.present(SYSTEM_COLUMNS + TOOL_COLUMNS + RESPONSE_COLUMNS)
+                values = {key: holder.values[key] for key in beside} | values
+    return Row(row.source, values)
+
+
+def read_conversation(row: Row, workload: Workload) -> Conversation:
+    """A Call where the row is a log's: its response stands apart from a chat, or it is labelled."""
     if workload.format:
         messages = [user_message(_fill(workload.format, row))]
         used = row.present(format_columns(workload.format))
@@ -77,15 +106,22 @@ def read_conversation(
         messages = _history(row) + messages
     rest = Row(row.source, {key: value for key, value in row.values.items() if key not in used})
     system = rest.first(*SYSTEM_COLUMNS)
-    if system is not None and all(message["role"] != "system" for message in messages):
-        messages.insert(0, normalise_message({"role": "system", "content": system}))
+    if all(message["role"] != "system" for message in messages):
+        messages = system_messages(system) + messages
+    answer = []
     if messages and messages[-1]["role"] != "assistant":
-        messages += _logged_response(rest.first(*RESPONSE_COLUMNS))
+        names = [workload.response] if workload.response else RESPONSE_COLUMNS
+        answer = read_answer(open_response(rest.first(*names)))
     if workload.tools and not workload.tools_file:
         tools = row.require(workload.tools, cure="correct the workload's tools")
     else:
         tools = rest.first(*TOOL_COLUMNS)
-    return Conversation(row.source, messages, normalise_tools(tools) or shared_tools)
+    fields = row.source, messages + answer, normalise_tools(tools)
+    if len(answer) == 1 and workload.path:
+        session, time = logged_session(rest.values), logged_time(rest.values)
+        if session or time or workload.response or fold(used[0]).endswith("messages"):
+            return Call(*fields, session, time, format="calls")
+    return Conversation(*fields)
 
 
 def _recognise(row: Row) -> list[str]:
@@ -125,7 +161,7 @@ def _column_messages(row: Row, key: str) -> list[Message]:
     if fold(key) == "turns":
         return first_turn(value)
     if fold(key) not in map(fold, PROMPT_COLUMNS) and _looks_like_list(value):
-        stored = decoded(value, key) if fold(key) in CHAT_COLUMNS else _structure_in(value)
+        stored = decoded(value, key) if fold(key) in CHAT_COLUMNS else structure_in(value)
         if isinstance(stored, list) and all(isinstance(item, dict) for item in stored):
             value = stored
     if isinstance(value, list):
@@ -162,32 +198,5 @@ def _fill(template: str, row: Row) -> str:
     return "".join(pieces)
 
 
-def _logged_response(value: Any) -> list[Message]:
-    """Text, a message, or a whole OpenAI response. An error object or a status gives none."""
-    if isinstance(value, str) and '"choices"' in value:
-        stored = _structure_in(value)
-        value = stored if isinstance(stored, dict) and "model" in stored else value
-    if isinstance(value, dict):
-        value = value.get("body", value)
-    if isinstance(value, dict) and isinstance(value.get("choices"), list) and value["choices"]:
-        choice = value["choices"][0]
-        value = choice.get("message", choice.get("text")) if isinstance(choice, dict) else None
-    if isinstance(value, dict):
-        is_message = value.keys() & {"content", "tool_calls"}
-        return [normalise_message({"role": "assistant"} | value)] if is_message else []
-    if isinstance(value, list):
-        is_chat = all(isinstance(item, dict) and "role" in item for item in value)
-        return normalise_messages(value) if is_chat else []
-    return [] if value is None else [{"role": "assistant", "content": as_text(value)}]
-
-
 def _looks_like_list(value: Any) -> bool:
     return isinstance(value, list) or (isinstance(value, str) and value.lstrip().startswith("["))
-
-
-def _structure_in(value: Any) -> Any:
-    """What a JSON string holds; any other value as it is."""
-    try:
-        return decoded(value, "the value")
-    except RowError:
-        return value

@@ -2,26 +2,42 @@
 
 import hashlib
 import json
+import sqlite3
+import sys
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from hvd.base.errors import HVDError, first_line
 from hvd_train.common.workload import Workload
 from hvd_train.workloads import layouts
 from hvd_train.workloads.builtin.synthetic import synthetic_conversations, synthetic_file
+from hvd_train.workloads.call_store import CallStore
 from hvd_train.workloads.companions import read_spider_schemas, read_tools, with_schema
-from hvd_train.workloads.conversation import BadRow, Conversation
+from hvd_train.workloads.conversation import BadRow, Call, Conversation, Tool
 from hvd_train.workloads.datasets.hub import HubSource, hub_rows, list_hub_files
 from hvd_train.workloads.datasets.paper import PAPER_DATASETS, PaperDataset
 from hvd_train.workloads.files.formats import find_files, is_json_named, read_rows, unreadable
 from hvd_train.workloads.labels import read_group, read_time
-from hvd_train.workloads.rows import MissingColumn, Row, RowError
+from hvd_train.workloads.logs.formats import find_format, read_log
+from hvd_train.workloads.rows import MissingColumn, Row, RowError, layout_faults
+from hvd_train.workloads.sessions import sessions
 
 Items = Iterator[Conversation | BadRow]
+Rows = Iterator[Row | BadRow]
+Convert = Callable[[Row, Rows], Iterable[Conversation | BadRow]]  # a row, and those after it
 # A file in which this many rows lack a column, before any row has it, has the wrong layout.
 _ROWS_TO_JUDGE_A_FILE = 100
+
+
+@dataclass
+class _Misfit(Exception):
+    """A whole file is in no known layout, as this row shows."""
+
+    row: BadRow
+    cure: str
 
 
 def read_workload(workload: Workload, root: Path) -> Items:
@@ -33,12 +49,7 @@ def read_workload(workload: Workload, root: Path) -> Items:
         items = _read_sources(workload, root)
     if (paper := _paper_dataset(workload)) and paper.shuffle:
         items = sorted(items, key=_shuffled_position)
-    count = 0
-    for item in items:
-        yield item
-        count += isinstance(item, Conversation)
-        if count == workload.limit:
-            return
+    yield from _in_sessions(items, workload.limit)
 
 
 def workload_files(workload: Workload, root: Path) -> list[Path]:
@@ -91,71 +102,117 @@ def _local_files(workload: Workload, root: Path) -> tuple[list[Path], Path | Non
     return [file for file in files if not file.samefile(candidates[0])], candidates[0]
 
 
+def _in_sessions(items: Iterable[Conversation | BadRow], limit: int | None) -> Items:
+    """Calls come last, once all are known. The limit counts a session as one conversation."""
+    left = limit or sys.maxsize
+    store = CallStore()
+    try:
+        for item in items:
+            if isinstance(item, Call):
+                store.add(item)
+                continue
+            yield item
+            left -= isinstance(item, Conversation)
+            if not left:
+                return
+        for session in islice(sessions(store), left):
+            yield from session
+    except sqlite3.OperationalError as error:
+        raise HVDError(
+            f"Cannot sort the logs in a temporary file ({first_line(error)}); "
+            "set TMPDIR to a folder with room for them."
+        ) from None
+    finally:
+        store.db.close()
+
+
 def _read_sources(workload: Workload, root: Path) -> Items:
     files, companion = _local_files(workload, root)
-    convert: Callable[[Row], Iterable[Conversation]]
+    convert: Convert
     if paper := _paper_dataset(workload):
         schemas = read_spider_schemas(companion) if companion else {}
-        convert = partial(_paper_conversations, paper=paper, schemas=schemas)
+        convert = partial(_paper_items, workload, paper, schemas)
     else:
-        tools = read_tools(companion) if companion else None
-
-        def convert(row: Row) -> Iterable[Conversation]:
-            return [layouts.read_conversation(row, workload, tools)]
-
+        convert = partial(_own_items, workload, read_tools(companion) if companion else None)
     if workload.path:
-        sources = [read_rows(file, layouts.prompt_columns(workload)) for file in files]
+        sources = (read_rows(file, layouts.prompt_columns(workload)) for file in files)
     else:
-        sources = [hub_rows(_hub_source(workload))]
-    empty = True
+        sources = (hub_rows(source) for source in [_hub_source(workload)])
+
+    kinds: set[type] = set()
+    strays: list[_Misfit] = []
     for rows in sources:
-        for item in _convert_rows(rows, convert, workload):
-            empty = False
-            yield item
-    if empty:
+        try:
+            for item in _convert_rows(rows, convert):
+                kinds.add(type(item))
+                if strays and Conversation in kinds and Call not in kinds:
+                    break
+                yield item
+        except _Misfit as misfit:
+            strays.append(misfit)
+        if strays and Conversation in kinds and Call not in kinds:
+            break
+    # Agents keep settings and indexes beside their logs. Among prompts, such a file is a mistake.
+    if strays and Call not in kinds:
+        raise HVDError(f"{strays[0].row.source}: {strays[0].row.reason}; {strays[0].cure}")
+    yield from (stray.row for stray in strays)
+    if not kinds:
         name = root / workload.path if workload.path else workload.dataset
-        raise HVDError(f"{name} holds no prompts; add rows, below a header if it is a table")
+        raise HVDError(
+            f"{name} holds no prompts and no calls to a model; "
+            "add rows, below a header if it is a table"
+        )
 
 
-def _paper_conversations(
-    row: Row, paper: PaperDataset, schemas: dict[str, str]
+def _paper_items(
+    workload: Workload, paper: PaperDataset, schemas: dict[str, str], row: Row, rest: Rows
 ) -> list[Conversation]:
-    try:
-        return list(paper.prompts(with_schema(row, schemas)))
-    except HVDError:
-        raise
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
-        fault = f"{type(error).__name__}: {first_line(error)}"
-        raise RowError(f"not in this dataset's layout ({fault})") from None
+    row = layouts.open_request(layouts.open_paths(row, workload))
+    with layout_faults("this dataset's layout"):
+        return [_finish(each, row, workload) for each in paper.prompts(with_schema(row, schemas))]
 
 
-def _convert_rows(
-    rows: Iterable[Row | BadRow],
-    convert: Callable[[Row], Iterable[Conversation]],
-    workload: Workload,
-) -> Items:
+def _own_items(workload: Workload, tools: list[Tool] | None, row: Row, rest: Rows) -> Items:
+    """A row in a known log format, or else one whose columns say what it holds."""
+    names_columns = workload.column or workload.format or workload.response
+    names_columns = names_columns or (workload.tools and not workload.tools_file)
+    log_format = find_format(row) if workload.path and not names_columns else None
+    opened = layouts.open_request(layouts.open_paths(row, workload))
+    items: Iterable[Conversation | BadRow]
+    if log_format:
+        items = read_log(log_format, row, rest)
+    else:
+        with layout_faults("a known layout"):
+            items = [layouts.read_conversation(opened, workload)]
+    for item in items:
+        if isinstance(item, Conversation):
+            item = replace(item, tools=item.tools or tools)
+            if not (log_format and log_format.is_events):  # one event says little about the rest
+                item = _finish(item, opened, workload)
+        yield item
+
+
+def _convert_rows(rows: Rows, convert: Convert) -> Items:
     """One file's items. Bad rows at its start wait until a good one shows that the layout fits."""
     waiting: list[BadRow] = []
-    misfit: HVDError | None = None
+    misfit: _Misfit | None = None
     fits = False
     for row in rows:
         if isinstance(row, BadRow):
             waiting.append(row)
         else:
             try:
-                opened = layouts.open_request(row)
-                conversations = [_finish(each, opened, workload) for each in convert(opened)]
+                for item in convert(row, rows):
+                    yield from waiting
+                    waiting.clear()
+                    yield item
+                fits = True
             except RowError as error:
                 waiting.append(BadRow(row.source, str(error)))
                 if not isinstance(error, MissingColumn):
                     fits = True
                 elif misfit is None:
-                    misfit = HVDError(f"{row.source}: {error}; {error.cure}")
-            else:
-                fits = True
-                yield from waiting
-                waiting.clear()
-                yield from conversations
+                    misfit = _Misfit(waiting[-1], error.cure)
         if fits or len(waiting) >= _ROWS_TO_JUDGE_A_FILE:
             if misfit and not fits:
                 raise misfit
@@ -171,14 +228,15 @@ def _finish(conversation: Conversation, row: Row, workload: Workload) -> Convers
     messages = conversation.messages
     if not any(each["role"] != "assistant" and each["content"].strip() for each in messages):
         raise RowError("the prompt is empty")
-    try:
-        json.dumps([messages, conversation.tools], ensure_ascii=False, default=str).encode()
-    except UnicodeEncodeError:
-        raise RowError("the text is not valid Unicode; save the file as UTF-8") from None
+    if not isinstance(conversation, Call):
+        try:
+            json.dumps([messages, conversation.tools], ensure_ascii=False, default=str).encode()
+        except UnicodeEncodeError:
+            raise RowError("the text is not valid Unicode; save the file as UTF-8") from None
     return replace(
         conversation,
         group=read_group(row, workload.group) if workload.group else conversation.group,
-        time=read_time(row, workload.time) if workload.time else None,
+        time=read_time(row, workload.time) if workload.time else conversation.time,
     )
 
 

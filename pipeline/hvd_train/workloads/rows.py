@@ -3,15 +3,19 @@
 import ast
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
-from hvd.base.errors import HVDError
+from hvd.base.errors import HVDError, first_line
 
 MAX_ROW_CHARS = 64 * 2**20
+MAX_ROW_VALUES = 4_000_000  # as objects, they take far more memory than their text
 MAX_NESTING = 100
+_STRING_OR_VALUE = re.compile(r'"(?:[^"\\]++|\\.)*+"?|([\[{,])', re.DOTALL)
 
 
 class RowError(Exception):
@@ -93,12 +97,65 @@ def as_text(value: Any) -> str:
     return "" if is_blank(value) else str(value)
 
 
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def as_object(value: Any) -> dict[str, Any]:
+    """The object that a value is, or holds as JSON. Anything else is an empty one."""
+    value = structure_in(value)
+    return value if isinstance(value, dict) else {}
+
+
+def pick(values: dict[str, Any], *names: str) -> Any:
+    """Like `Row.first` for a log's fields, where one name may stand in two spellings."""
+    folded = {fold(key): key for key, value in values.items() if value is not None}
+    found = (values[folded[name]] for name in map(fold, names) if name in folded)
+    return next((value for value in found if not is_blank(value)), None)
+
+
+def at_path(value: Any, path: str) -> Any:
+    """The value at a dotted path such as `response.choices.0.text`, or None."""
+    for step in path.split("."):
+        value = structure_in(value)
+        if isinstance(value, list) and re.fullmatch(r"-?\d+", step):
+            value = value[int(step)] if -len(value) <= int(step) < len(value) else None
+        else:
+            value = pick(value, step) if isinstance(value, dict) else None
+    return value
+
+
+def structure_in(value: Any) -> Any:
+    """The object or list that a JSON string holds; any other value as it is."""
+    if not isinstance(value, str) or not re.match(r"\s*[\[{]", value):
+        return value
+    try:
+        return decoded(value, "the value")
+    except RowError:
+        return value
+
+
+@contextmanager
+def layout_faults(layout: str) -> Iterator[None]:
+    """Code that expects a known layout need not check each field's presence and type."""
+    try:
+        yield
+    except HVDError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise RowError(f"not in {layout} ({type(error).__name__}: {first_line(error)})") from None
+
+
 def decoded(value: Any, what: str) -> Any:
     """A structured value, whether it was stored as such or as a JSON string."""
     if not isinstance(value, str):
         return value
+    is_python = value.startswith("[{'")  # as pandas writes a list into a CSV cell
+    # Python's own parser takes ten times the memory for each value.
+    if has_too_many_values(value, MAX_ROW_VALUES // 10 if is_python else MAX_ROW_VALUES):
+        raise RowError(f"{what} holds too many values")
     try:
-        if value.startswith("[{'"):  # pandas writes a list into a CSV cell in Python's notation
+        if is_python:
             value = json.dumps(ast.literal_eval(value))
         value = json.loads(value)
     except (RecursionError, MemoryError):
@@ -127,6 +184,18 @@ def check_limits(source: str, value: Any) -> None:
         raise too_deep(source)
     if chars > MAX_ROW_CHARS:
         raise too_long(source)
+
+
+def has_too_many_values(text: str, most: int = MAX_ROW_VALUES) -> bool:
+    """Counts the values in JSON text without making them."""
+    if len(text) <= most or sum(map(text.count, "[{,")) <= most:
+        return False
+    outside_strings = (found for found in _STRING_OR_VALUE.finditer(text) if found[1])
+    return next(islice(outside_strings, most, None), None) is not None
+
+
+def too_many_values(source: str) -> HVDError:
+    return HVDError(f"{source}: a row of over {MAX_ROW_VALUES:,} values; shorten or remove it")
 
 
 def too_deep(source: str) -> HVDError:

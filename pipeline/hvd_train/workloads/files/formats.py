@@ -15,7 +15,7 @@ from hvd_train.workloads.files.json_rows import json_rows
 from hvd_train.workloads.files.text import numbered_lines, open_bytes
 from hvd_train.workloads.rows import Row, RowError, check_limits, decoded, without_nulls
 
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt", ".traj")
 _NOT_DATA = {"readme", "license", "licence"}
 
 
@@ -49,7 +49,7 @@ def read_rows(path: Path, wanted: Collection[str] = ()) -> Iterator[Row | BadRow
             case ".txt":
                 yield from _text_rows(path, wanted)
             case suffix:
-                yield from json_rows(path, wanted, named_lines=suffix != ".json")
+                yield from json_rows(path, wanted, named_lines=suffix in (".jsonl", ".ndjson"))
     except (OSError, EOFError, UnicodeError, zlib.error) as error:
         raise unreadable(path, error) from None
 

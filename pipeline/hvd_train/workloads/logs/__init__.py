@@ -1,0 +1,1 @@
+"""Readers of agents' and servers' logs: a file for each format, listed in `formats.py`."""
