@@ -1,8 +1,10 @@
 """Turns text and chat messages into token ids, losing nothing on the way."""
 
 import json
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from datetime import datetime
 from functools import cached_property
 from typing import Any
 
@@ -25,22 +27,56 @@ _PROBE_TOOL = {
         "parameters": {"type": "object", "properties": {}},
     },
 }
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_PIECE_CHARS = 2**15
+_TOKENS_PER_CUT = 16  # more than cutting a text in two ever adds
+
+
+class TooLong(HVDError):
+    def __init__(self, tokens: str, limit: int) -> None:
+        super().__init__(f"The prompt is too long: {tokens} tokens, where {limit} fit; shorten it.")
+        self.tokens = tokens
 
 
 class Chat:
-    """Many templates drop tools and tool calls silently; for those, they are written as text."""
+    """Many templates drop tools and tool calls silently; for those, they are written as text.
 
-    def __init__(self, tokenizer: Any, template_options: Mapping[str, Any] | None = None) -> None:
+    A template that prints the date is given `now`, or else the present.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        template_options: Mapping[str, Any] | None = None,
+        now: datetime | None = None,
+    ) -> None:
         self.tokenizer = tokenizer
-        self._options = template_options or {}
+        self._options = dict(template_options or {})
+        if now:
+            self._options["strftime_now"] = lambda pattern: now.strftime(pattern)
 
-    def encode_text(self, text: str) -> list[int]:
+    def encode_text(self, text: str, limit: int = sys.maxsize) -> list[int]:
+        self.refuse_far_past(limit, text)
         start = self.tokenizer.bos_token
         already_started = bool(start) and text.startswith(start)
         return self.encode(text, add_special_tokens=not already_started)
 
-    def encode_messages(self, messages: Sequence[Message], tools: Tools | None = None) -> list[int]:
-        return self.encode(self.render(messages, tools))
+    def encode_messages(
+        self, messages: Sequence[Message], tools: Tools | None = None, limit: int = sys.maxsize
+    ) -> list[int]:
+        text = self.render(messages, tools)
+        self.refuse_far_past(limit, text)
+        return self.encode(text)
+
+    def refuse_far_past(self, limit: int, text: str) -> None:
+        """Encodes only enough of a huge text to know. The exact check is left to the caller."""
+        if len(text) <= max(_PIECE_CHARS, 8 * limit):
+            return
+        tokens = 0
+        for start in range(0, len(text), _PIECE_CHARS):
+            tokens += len(self.encode(text[start : start + _PIECE_CHARS])) - _TOKENS_PER_CUT
+            if tokens > limit:
+                raise TooLong(f"over {tokens}", limit)
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         try:
@@ -61,6 +97,8 @@ class Chat:
             has_calls = any("tool_calls" in turn or turn["role"] == "tool" for turn in turns)
             if has_calls and not self._writes_calls:
                 turns = _calls_as_text(turns)
+            elif has_calls and self.takes_one_call_at_a_time:
+                turns = _one_call_each(turns)
             if tools and not self._writes_tools:
                 turns, tools = _tools_as_text(turns, tools), None
             return self._apply(turns, tools, to_answer)
@@ -93,13 +131,23 @@ class Chat:
 
     @cached_property
     def _writes_calls(self) -> bool:
-        function = {"name": "probe_call", "arguments": {"key": "probe_argument"}}
-        call = {"id": "123456789", "type": "function", "function": function}
-        turns: list[Message] = [
-            {"role": "assistant", "content": "", "tool_calls": [call]},
-            {"role": "tool", "content": "probe_result", "tool_call_id": "123456789"},
-        ]
-        return self._keeps(["probe_call", "probe_argument", "probe_result"], turns, None)
+        return self._keeps_calls(1)
+
+    @cached_property
+    def takes_one_call_at_a_time(self) -> bool:
+        """Whether the template refuses or drops the second tool call of a message."""
+        return self._writes_calls and not self._keeps_calls(2)
+
+    def _keeps_calls(self, count: int) -> bool:
+        calls, results, words = [], [], []
+        for n in range(count):
+            function = {"name": f"probe_call{n}", "arguments": {"key": f"probe_argument{n}"}}
+            calls.append({"id": f"12345678{n}", "type": "function", "function": function})
+            result = {"content": f"probe_result{n}", "tool_call_id": f"12345678{n}"}
+            results.append({"role": "tool", **result})
+            words += [f"probe_{part}{n}" for part in ("call", "argument", "result")]
+        answer: Message = {"role": "assistant", "content": "", "tool_calls": calls}
+        return self._keeps(words, [answer, *results], None)
 
 
 def _normalised(message: Message) -> dict[str, Any]:
@@ -134,9 +182,25 @@ def _calls_as_text(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
         for call in turn.get("tool_calls", ()):
             parts.append(f"<tool_call>{_json(call['function'])}</tool_call>")
         content = "\n".join(part for part in parts if part)
-        written.append({"role": "user" if role == "tool" else role, "content": content})
+        reasoning = {key: turn[key] for key in turn.keys() & _REASONING_KEYS}
+        written.append({"role": "user" if role == "tool" else role, "content": content} | reasoning)
         previous_role = role
     return written
+
+
+def _one_call_each(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Each further call of a message becomes a message, after the result of the call before it."""
+    written: list[dict[str, Any]] = []
+    waiting: list[dict[str, Any]] = []
+    for turn in turns:
+        if turn["role"] == "tool":
+            written += [turn, *waiting[:1]]
+            del waiting[:1]
+            continue
+        calls = turn.get("tool_calls", ())
+        written += [*waiting, turn | {"tool_calls": calls[:1]} if calls else turn]
+        waiting = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls[1:]]
+    return written + waiting
 
 
 def _tools_as_text(turns: list[dict[str, Any]], tools: Tools) -> list[dict[str, Any]]:

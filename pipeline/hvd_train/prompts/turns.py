@@ -1,17 +1,23 @@
-"""Turns a conversation into requests, as token ids."""
+"""Turns a conversation or a logged call into requests, as token ids."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
+from typing import Any, Self
 
 from hvd.base.errors import HVDError
 from hvd.cache.automaton import Ints
-from hvd.requests.chat import Chat
-from hvd_train.workloads.conversation import Conversation
+from hvd.requests.chat import Chat, TooLong
+from hvd.targets.loading import context_limit
+from hvd_train.common.config import Config
+from hvd_train.common.target import target_config
+from hvd_train.prompts.outputs import OutputEncoder, end_tokens
+from hvd_train.prompts.rendering import render, target_chat
+from hvd_train.prompts.tokens import Encoded, common_tokens, encode_after
+from hvd_train.workloads.conversation import Call, Conversation
 
 _CUT_MARK = "\n[...]\n"
+_MOST_CHARS_PER_TOKEN = 32  # on average, in any real document
 
 
 @dataclass(frozen=True)
@@ -21,84 +27,102 @@ class Turn:
     shared_prefix: int
     prompt_ids: Ints
     logged_ids: Ints | None
+    time: float | None
+
+
+def prompt_limit(config: Config) -> int:
+    """A prompt must leave room for the answer. Logs are only replayed, so they have no limit."""
+    if config.is_logged:
+        return sys.maxsize
+    context = context_limit(target_config(config.target))
+    if config.traces.max_new_tokens >= context:
+        raise HVDError(
+            f"traces.max_new_tokens leaves no room in the model's context of {context}; lower it."
+        )
+    return min(config.prompts.max_tokens or context, context - config.traces.max_new_tokens)
 
 
 class TurnEncoder:
-    """Each assistant message answers a request, and so would one after the last message."""
+    """A logged call is one request.
 
-    def __init__(self, chat: Chat, max_tokens: int, logged: bool) -> None:
-        self._chat = chat
+    In any other conversation each assistant message answers a request, and so would one after the
+    last message.
+    """
+
+    def __init__(
+        self, chat: Chat, max_tokens: int, logged: bool, ends: Collection[int] = ()
+    ) -> None:
+        self.chat = chat
         self._max_tokens = max_tokens
-        self._logged = logged
+        self._outputs = OutputEncoder(chat, ends) if logged else None
+        self._previous = Encoded()
+        self._opening = Encoded()  # the last first turn, whose system prompt the next may share
+
+    @classmethod
+    def for_target(cls, config: Config) -> Self:
+        ends = end_tokens(config.target) if config.is_logged else ()
+        return cls(target_chat(config), prompt_limit(config), config.is_logged, ends)
 
     def encode(self, conversation: Conversation) -> tuple[list[Turn], str | None]:
         """The turns that can be used, and what is wrong with the first that cannot."""
         messages, tools = conversation.messages, conversation.tools
         turns: list[Turn] = []
-        previous = np.empty(0, np.int32)
+        if not conversation.continues:
+            self._previous = Encoded()
         try:
             if conversation.context:
                 messages = self._cut_to_fit(messages, tools, conversation.context)
-            for end in self._request_ends(messages):
-                text = self._chat.render(messages[:end], tools)
-                ids = np.array(self._chat.encode(text), np.int32)
-                self._check_length(len(ids))
-                logged = self._answer(messages[: end + 1], tools, text) if self._logged else None
-                shared = _common_length(previous, ids)
-                turns.append(Turn(shared, ids[shared:].copy(), logged))
-                previous = ids
+            for end in self._request_ends(conversation):
+                prompt = self._prompt(render(self.chat, messages[:end], tools))
+                logged = self._outputs and self._outputs.encode(prompt.text, messages[end], tools)
+                shared = common_tokens(self._previous.ids, prompt.ids)
+                turns.append(Turn(shared, prompt.ids[shared:].copy(), logged, conversation.time))
+                self._previous = prompt
+        except TooLong as error:
+            return turns, (
+                f"The prompt is too long: {error.tokens} tokens, where {self._max_tokens} fit; "
+                "shorten it, lower traces.max_new_tokens or raise prompts.max_tokens."
+            )
         except HVDError as error:
             return turns, str(error)
         return turns, None
 
-    def _request_ends(self, messages: Sequence[dict[str, Any]]) -> list[int]:
-        ends = [at for at, message in enumerate(messages) if at and message["role"] == "assistant"]
-        if self._logged and not ends:
+    def _request_ends(self, conversation: Conversation) -> list[int]:
+        messages = conversation.messages
+        first = max(1, len(messages) - 1) if isinstance(conversation, Call) else 1
+        ends = [at for at in range(first, len(messages)) if messages[at]["role"] == "assistant"]
+        if self._outputs and not ends:
             raise HVDError("It has no logged response; add one, or set traces.source=model.")
-        if not self._logged and messages[-1]["role"] != "assistant":
+        if not self._outputs and not conversation.answer:
             ends.append(len(messages))
         if not ends:
             raise HVDError("It has no message to answer; add a user message.")
         return ends
 
-    def _check_length(self, tokens: int) -> None:
-        if tokens == 0:
+    def _prompt(self, text: str) -> Encoded:
+        self.chat.refuse_far_past(self._max_tokens, text)
+        if self._previous.text:
+            prompt = encode_after(self.chat, self._previous, text)
+        else:
+            prompt = self._opening = encode_after(self.chat, self._opening, text)
+        if not len(prompt.ids):
             raise HVDError("The prompt is empty; give some text.")
-        if tokens > self._max_tokens:
-            raise HVDError(
-                f"The prompt is too long: {tokens} tokens, where {self._max_tokens} fit; shorten "
-                "it, lower traces.max_new_tokens or raise prompts.max_tokens."
-            )
-
-    def _answer(self, messages: Sequence[dict[str, Any]], tools: Any, prompt: str) -> Ints:
-        """What the model would have had to generate, up to the token that closes its turn."""
-        whole = self._chat.render(messages, tools, to_answer=False)
-        start = len(prompt)
-        if not whole.startswith(prompt):  # the template opens a past answer unlike a new one
-            pairs = enumerate(zip(prompt, whole, strict=False))
-            start = next((at for at, (ours, theirs) in pairs if ours != theirs), len(whole))
-        ids = self._chat.encode(whole[start:].rstrip())
-        if not ids:
-            raise HVDError("The chat template drops the logged response; use another template.")
-        return np.array(ids, np.int32)
+        if len(prompt.ids) > self._max_tokens:
+            raise TooLong(str(len(prompt.ids)), self._max_tokens)
+        return prompt
 
     def _cut_to_fit(
         self, messages: list[dict[str, Any]], tools: Any, context: str
     ) -> list[dict[str, Any]]:
         """Drop the middle of the context. The question and the template stay whole."""
         *earlier, last = messages
-        kept = len(context)
-        while kept > 0:
-            tokens = len(self._chat.encode_messages(messages, tools))
-            if tokens <= self._max_tokens:
-                break
+        kept = min(len(context), _MOST_CHARS_PER_TOKEN * self._max_tokens)
+        while True:
+            if kept < len(context):
+                start, end = context[: kept - kept // 2], context[len(context) - kept // 2 :]
+                content = last["content"].replace(context, start + _CUT_MARK + end, 1)
+                messages = [*earlier, {**last, "content": content}]
+            tokens = len(encode_after(self.chat, Encoded(), self.chat.render(messages, tools)).ids)
+            if tokens <= self._max_tokens or not kept:
+                return messages
             kept = int(kept * min(0.99, self._max_tokens / tokens))
-            shorter = context[: kept - kept // 2] + _CUT_MARK + context[len(context) - kept // 2 :]
-            messages = [*earlier, {**last, "content": last["content"].replace(context, shorter, 1)}]
-        return messages
-
-
-def _common_length(first: Ints, second: Ints) -> int:
-    length = min(len(first), len(second))
-    differences = np.flatnonzero(first[:length] != second[:length])
-    return int(differences[0]) if len(differences) else length

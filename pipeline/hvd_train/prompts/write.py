@@ -1,140 +1,131 @@
 """Reads the workloads, and writes their requests as token ids, split three ways."""
 
 import hashlib
-import sys
+import pickle
+import tempfile
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from hvd.base.errors import HVDError
-from hvd.requests.chat import Chat
-from hvd.targets.loading import context_limit
-from hvd_train.common.config import SPLITS, Config, PromptsConfig, Split
-from hvd_train.common.progress import note, progress
+from hvd_train.common.config import SPLITS, Config, Split
+from hvd_train.common.progress import note
 from hvd_train.common.tables import PROMPTS
-from hvd_train.common.target import target_config, target_tokenizer
-from hvd_train.prompts.splitting import Groups, hash_split, time_splits
-from hvd_train.prompts.turns import Turn, TurnEncoder
-from hvd_train.workloads.conversation import BadRow
-from hvd_train.workloads.reading import read_workload
+from hvd_train.prompts.encoding import EncodedConversation, encode_workload
+from hvd_train.prompts.splitting import Groups, choose_splits
+from hvd_train.prompts.summary import Summary
+from hvd_train.prompts.turns import TurnEncoder, prompt_limit
 
-_BAD_ROWS_NAMED = 10
+__all__ = ["prompt_limit", "write_prompts"]
+
+# A file ends with the conversation that reaches either of these.
 _ROWS_PER_FILE = 20_000
+_TOKENS_PER_FILE = 2_000_000
+_ROWS_PER_GROUP = 1024
+
+Rows = list[dict[str, Any]]
 
 
-@dataclass(frozen=True)
-class _Encoded:
-    workload: str
-    group: str
-    time: float | None
-    turns: list[Turn]
+def write_prompts(
+    config: Config, folder: Path, only_split: Split | None = None, needs_every_split: bool = True
+) -> None:
+    """Without `needs_every_split`, any split but the test split may be empty."""
+    summary, groups = Summary(), Groups()
+    folder.mkdir(parents=True, exist_ok=True)
+    # A group's side is known only once all are read. Until then the tokens wait on disk.
+    with tempfile.TemporaryFile(dir=folder) as spool:
+        needs_times = config.prompts.split_by == "time" and not only_split
+        count, starts = _encode_into(spool, config, groups, summary, needs_times)
+        splits = dict.fromkeys(starts, only_split or "test")
+        if not only_split:
+            summary.split_by, splits = choose_splits(starts, config.prompts, needs_every_split)
+        spool.seek(0)
+        tally = _Tally(summary)
+        conversations = (pickle.load(spool) for _ in range(count))
+        _write_files(folder, _rows(conversations, config, groups, splits, tally))
 
-
-def prompt_limit(config: Config) -> int:
-    """A prompt must leave room for the answer. Logs are only replayed, so they have no limit."""
-    if config.is_logged:
-        return sys.maxsize
-    context = context_limit(target_config(config.target))
-    if config.traces.max_new_tokens >= context:
-        raise HVDError(
-            f"traces.max_new_tokens leaves no room in the model's context of {context}; lower it."
-        )
-    return min(config.prompts.max_tokens or context, context - config.traces.max_new_tokens)
-
-
-def write_prompts(config: Config, folder: Path, only_split: Split | None = None) -> None:
-    chat = Chat(target_tokenizer(config.target), config.prompts.template_options)
-    encoder = TurnEncoder(chat, prompt_limit(config), config.is_logged)
-    groups = Groups()
-    encoded = [
-        conversation
-        for name in config.prompts.workloads
-        for conversation in _read(name, config.prompts, encoder, groups)
-    ]
-    names = [groups.final(conversation.group) for conversation in encoded]
-    splits = _splits(encoded, names, config.prompts, only_split)
-
-    rows = [
-        row
-        for row in _rows(encoded, names, splits)
-        if row["split"] == "train" or row["workload"] not in config.prompts.train_only
-    ]
-    counts = Counter(row["split"] for row in rows)
-    for split in [only_split] if only_split else SPLITS:
-        if not counts[split]:
+    for split in SPLITS if needs_every_split and not only_split else [only_split or "test"]:
+        if not tally.calls[split]:
             raise HVDError(
                 f"Too little data: {len(splits)} distinct conversations or groups leave the "
                 f"{split} split empty; add prompts (50 or more work well), or change prompts.seed."
             )
-    for number, first in enumerate(range(0, len(rows), _ROWS_PER_FILE)):
-        PROMPTS.write(folder / f"{number:05}.parquet", rows[first : first + _ROWS_PER_FILE])
-    note("prompts: " + ", ".join(f"{counts[split]} {split}" for split in SPLITS if counts[split]))
+    tally.finish()
+    summary.write(folder)
 
 
-def _read(
-    name: str, config: PromptsConfig, encoder: TurnEncoder, groups: Groups
-) -> Iterator[_Encoded]:
-    wanted: dict[Split, int] = {
-        split: config.per_workload.get(split, sys.maxsize) for split in SPLITS
-    }
-    if name in config.train_only:
-        wanted["validation"] = wanted["test"] = 0
-    bad_rows: list[str] = []
-    usable = 0
-    with progress(f"prompts ({name})", None) as advance:
-        for row in read_workload(config.workloads[name], config.root):
-            advance(1)
-            problem = row.reason if isinstance(row, BadRow) else None
-            if not isinstance(row, BadRow):
-                group = groups.add(row)
-                split = hash_split(group, config)
-                if wanted[split] == 0:
-                    continue
-                turns, problem = encoder.encode(row)
-                if turns:
-                    wanted[split] -= 1
-                    usable += 1
-                    yield _Encoded(name, group, row.time, turns)
-            if problem:
-                bad_rows.append(f"{row.source}: {problem}")
-                if config.strict:
-                    raise HVDError(f"{bad_rows[0].rstrip('.')} (prompts.strict is on).")
-            if not any(wanted.values()):
-                break
-    if not usable:
-        cause = f"the first of {len(bad_rows)} bad rows is {bad_rows[0]}" if bad_rows else None
-        raise HVDError(f"The workload {name} has no usable prompt: {cause or 'it is empty.'}")
-    for bad_row in bad_rows[:_BAD_ROWS_NAMED]:
-        note(f"Skipped {bad_row}")
-    if bad_rows:
-        note(f"prompts ({name}): {len(bad_rows)} bad rows skipped, wholly or from a later turn on")
+class _Tally:
+    """Fills in the summary from the conversations that are written."""
 
+    def __init__(self, summary: Summary) -> None:
+        self.calls: Counter[str] = Counter()
+        self._summary = summary
+        self._groups: set[str] = set()
+        self._outputs: dict[Split, Counter[int]] = {split: Counter() for split in SPLITS}
 
-def _splits(
-    encoded: list[_Encoded], groups: list[str], config: PromptsConfig, only_split: Split | None
-) -> dict[str, Split]:
-    if only_split:
-        return dict.fromkeys(groups, only_split)
-    if config.split_by == "hash":
-        return {group: hash_split(group, config) for group in groups}
-    starts: dict[str, float] = {}
-    for conversation, group in zip(encoded, groups, strict=True):
-        if conversation.time is None:
-            raise HVDError(
-                "A split by time needs a time on every row; name the column in "
-                f"prompts.workloads.{conversation.workload}.time."
+    def add(self, conversation: EncodedConversation, group: str, split: Split) -> None:
+        self.calls[split] += len(conversation.turns)
+        self._groups.add(group)
+        self._summary.formats += conversation.formats
+        self._summary.images += conversation.images
+        for turn in conversation.turns:
+            self._summary.prompt_tokens += turn.shared_prefix + len(turn.prompt_ids)
+            if turn.logged_ids is not None:
+                self._summary.output_tokens += len(turn.logged_ids)
+                self._outputs[split][hash(turn.logged_ids.tobytes())] += 1
+
+    def finish(self) -> None:
+        summary, calls, outputs = self._summary, self.calls, self._outputs
+        summary.calls, summary.sessions = calls.total(), len(self._groups)
+        seen = sum(count for output, count in outputs["test"].items() if output in outputs["train"])
+        summary.test_outputs_in_training = seen
+        note("prompts: " + ", ".join(f"{calls[split]} {split}" for split in SPLITS if calls[split]))
+        if summary.images:
+            note(f"prompts: {summary.images} images were replaced by the text [image]")
+        if seen:
+            note(
+                f"Warning: {seen} of {calls['test']} test outputs also stand in the training data. "
+                "Unless your traffic repeats itself as much, the results will be too good."
             )
-        starts[group] = min(conversation.time, starts.get(group, conversation.time))
-    return time_splits(starts, config)
+
+
+def _encode_into(
+    spool: IO[bytes], config: Config, groups: Groups, summary: Summary, needs_times: bool
+) -> tuple[int, dict[str, float | None]]:
+    """The number of conversations, and the time at which each group began."""
+    encoder = TurnEncoder.for_target(config)
+    began: list[tuple[str, float | None]] = []
+    for name in config.prompts.workloads:
+        for conversation in encode_workload(name, config.prompts, encoder, groups, summary):
+            pickle.dump(conversation, spool)
+            began.append((conversation.group, _earliest(turn.time for turn in conversation.turns)))
+            if needs_times and began[-1][1] is None:
+                raise HVDError(
+                    "A split by time needs a time on every row; name the column in "
+                    f"prompts.workloads.{name}.time."
+                )
+    starts: dict[str, float | None] = {}
+    for group, time in began:
+        group = groups.final(group)
+        starts[group] = _earliest([time, starts.get(group)])
+    return len(began), starts
+
+
+def _earliest(times: Iterable[float | None]) -> float | None:
+    return min((time for time in times if time is not None), default=None)
 
 
 def _rows(
-    encoded: list[_Encoded], groups: list[str], splits: dict[str, Split]
-) -> Iterator[dict[str, Any]]:
+    conversations: Iterable[EncodedConversation],
+    config: Config,
+    groups: Groups,
+    splits: dict[str, Split],
+    tally: _Tally,
+) -> Iterator[Rows]:
     repeats: Counter[str] = Counter()
-    for conversation, group in zip(encoded, groups, strict=True):
+    for conversation in conversations:
+        group = groups.final(conversation.group)
         # Named by content, so that adding or reordering rows renames nothing.
         content = hashlib.sha256()
         for turn in conversation.turns:
@@ -144,14 +135,31 @@ def _rows(
         repeats[name] += 1
         if repeats[name] > 1:
             name += f"~{repeats[name]}"
-        for number, turn in enumerate(conversation.turns):
-            yield {
-                "id": f"{name}/{number}",
-                "workload": conversation.workload,
-                "split": splits[group],
-                "group": group,
-                "conversation": name,
-                "turn": number,
-                "time": conversation.time,
-                **vars(turn),
-            }
+        if splits[group] == "train" or conversation.workload not in config.prompts.train_only:
+            tally.add(conversation, group, splits[group])
+            labels = {"workload": conversation.workload, "split": splits[group], "group": group}
+            yield [
+                {"id": f"{name}/{number}", "conversation": name, "turn": number}
+                | labels
+                | vars(turn)
+                for number, turn in enumerate(conversation.turns)
+            ]
+
+
+def _write_files(folder: Path, conversations: Iterator[Rows]) -> None:
+    number = 0
+    while rows := _one_file(conversations):
+        PROMPTS.write(folder / f"{number:05}.parquet", rows, _ROWS_PER_GROUP)
+        number += 1
+
+
+def _one_file(conversations: Iterator[Rows]) -> Rows:
+    rows: Rows = []
+    tokens = 0
+    for turns in conversations:
+        rows += turns
+        lists = (turn[name] for turn in turns for name in ("prompt_ids", "logged_ids"))
+        tokens += sum(len(ids) for ids in lists if ids is not None)
+        if len(rows) >= _ROWS_PER_FILE or tokens >= _TOKENS_PER_FILE:
+            break
+    return rows

@@ -6,8 +6,8 @@ from pathlib import Path
 from hvd.base.errors import HVDError, first_line
 from hvd_train.workloads.conversation import BadRow, Tool
 from hvd_train.workloads.datasets.paper_prompts import spider_schema
+from hvd_train.workloads.fields.messages import normalise_tools
 from hvd_train.workloads.files.formats import read_rows
-from hvd_train.workloads.messages import normalise_tools
 from hvd_train.workloads.rows import Row, RowError, as_text
 
 

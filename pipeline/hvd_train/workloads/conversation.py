@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from hvd_train.common.files import digest
+from hvd.base.files import digest
 
 Message = dict[str, Any]
 Tool = dict[str, Any]
@@ -20,10 +20,15 @@ class Conversation:
     time: float | None = None  # epoch seconds
     context: str | None = None  # the part of the last user message that may be cut to fit
     format: str = "prompts"
+    continues: bool = False  # it is a call that extends the one yielded before it
 
     @property
     def answer(self) -> Message | None:
         return self.messages[-1] if self.messages[-1]["role"] == "assistant" else None
+
+    @property
+    def images(self) -> int:
+        return sum(message.get("placeholders", 0) for message in self.messages)
 
     @property
     def opening(self) -> str:
@@ -41,7 +46,7 @@ class Conversation:
 class Call(Conversation):
     """One logged call to a model. Earlier answers among its messages are only history.
 
-    A reader gives the log's session id as `group`. `sessions.py` replaces it with a name made from
+    A reader gives the log's session id as `group`. `linking.py` replaces it with a name made from
     the session's content, and sets `continues`.
     """
 
@@ -49,7 +54,6 @@ class Call(Conversation):
     identity: str | None = None  # equal for two records of one call, even if they differ
     response_id: str | None = None
     follows: str | None = None  # the response or server-side conversation that holds its history
-    continues: bool = False  # it extends the call that was yielded before it
 
 
 @dataclass(frozen=True)

@@ -12,18 +12,18 @@ from pathlib import Path
 
 from hvd.base.errors import HVDError, first_line
 from hvd_train.common.workload import Workload
-from hvd_train.workloads import layouts
 from hvd_train.workloads.builtin.synthetic import synthetic_conversations, synthetic_file
-from hvd_train.workloads.call_store import CallStore
 from hvd_train.workloads.companions import read_spider_schemas, read_tools, with_schema
 from hvd_train.workloads.conversation import BadRow, Call, Conversation, Tool
 from hvd_train.workloads.datasets.hub import HubSource, hub_rows, list_hub_files
 from hvd_train.workloads.datasets.paper import PAPER_DATASETS, PaperDataset
+from hvd_train.workloads.fields import layouts
+from hvd_train.workloads.fields.labels import read_group, read_time
 from hvd_train.workloads.files.formats import find_files, is_json_named, read_rows, unreadable
-from hvd_train.workloads.labels import read_group, read_time
 from hvd_train.workloads.logs.formats import find_format, read_log
 from hvd_train.workloads.rows import MissingColumn, Row, RowError, layout_faults
-from hvd_train.workloads.sessions import sessions
+from hvd_train.workloads.sessions.linking import sessions
+from hvd_train.workloads.sessions.store import CallStore
 
 Items = Iterator[Conversation | BadRow]
 Rows = Iterator[Row | BadRow]
@@ -40,8 +40,12 @@ class _Misfit(Exception):
     cure: str
 
 
-def read_workload(workload: Workload, root: Path) -> Items:
-    """Lazily. A fault of a whole file raises HVDError; a fault of one row is a BadRow."""
+def read_workload(workload: Workload, root: Path, most_rows: int | None = None) -> Items:
+    """A fault of a whole file raises HVDError; a fault of one row is a BadRow.
+
+    Reading is lazy, except that all logged calls are read before the first is yielded. `most_rows`
+    bounds that for a quick look.
+    """
     items: Iterable[Conversation | BadRow]
     if workload.builtin:
         items = synthetic_conversations(workload.builtin)
@@ -49,7 +53,7 @@ def read_workload(workload: Workload, root: Path) -> Items:
         items = _read_sources(workload, root)
     if (paper := _paper_dataset(workload)) and paper.shuffle:
         items = sorted(items, key=_shuffled_position)
-    yield from _in_sessions(items, workload.limit)
+    yield from _in_sessions(islice(items, most_rows), workload.limit)
 
 
 def workload_files(workload: Workload, root: Path) -> list[Path]:

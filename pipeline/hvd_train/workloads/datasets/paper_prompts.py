@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from hvd_train.workloads.conversation import Conversation, user_message
-from hvd_train.workloads.messages import first_turn, normalise_tools
+from hvd_train.workloads.fields.messages import first_turn, normalise_tools
 from hvd_train.workloads.rows import Row, RowError, as_text, decoded
 
 Prompts = Iterator[Conversation]

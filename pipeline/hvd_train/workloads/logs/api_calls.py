@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from hvd_train.workloads.answers import open_response
 from hvd_train.workloads.conversation import Call
+from hvd_train.workloads.fields.answers import open_response
 from hvd_train.workloads.logs.calls import PROMPT_KEYS, Guard, api_call
 from hvd_train.workloads.rows import Row, as_object, fold, pick
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hvd_train.workloads.conversation import Call, Message
-from hvd_train.workloads.labels import logged_session, logged_time
+from hvd_train.workloads.fields.labels import logged_session, logged_time
+from hvd_train.workloads.fields.messages import joined, normalise_message
 from hvd_train.workloads.logs.calls import Guard
-from hvd_train.workloads.messages import joined, normalise_message
 from hvd_train.workloads.rows import Row
 
 _NOTES = ("file-history-snapshot", "queue-operation", "custom-title", "permission-mode")

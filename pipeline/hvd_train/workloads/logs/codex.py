@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from hvd_train.workloads.conversation import Call, Message, user_message
-from hvd_train.workloads.labels import logged_time
+from hvd_train.workloads.fields.labels import logged_time
+from hvd_train.workloads.fields.messages import joined, normalise_messages, system_messages
 from hvd_train.workloads.logs.calls import Guard, transcript_calls
-from hvd_train.workloads.messages import joined, normalise_messages, system_messages
 from hvd_train.workloads.rows import Row, as_object, at_path
 
 _EVENTS = ("session_meta", "response_item", "event_msg", "turn_context")

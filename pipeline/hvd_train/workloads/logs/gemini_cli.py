@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from hvd_train.workloads.conversation import Call, Message
-from hvd_train.workloads.labels import logged_time
+from hvd_train.workloads.fields.labels import logged_time
+from hvd_train.workloads.fields.messages import normalise_message
 from hvd_train.workloads.logs.calls import Guard, transcript_calls
-from hvd_train.workloads.messages import normalise_message
 from hvd_train.workloads.rows import Row, as_list, as_object
 
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from hvd_train.workloads.answers import one_answer, open_response
 from hvd_train.workloads.conversation import Call
-from hvd_train.workloads.labels import logged_time
+from hvd_train.workloads.fields.answers import one_answer, open_response
+from hvd_train.workloads.fields.labels import logged_time
+from hvd_train.workloads.fields.messages import normalise_tools
 from hvd_train.workloads.logs.calls import PROMPT_KEYS, Guard, api_call
 from hvd_train.workloads.logs.otel import span_tools
-from hvd_train.workloads.messages import normalise_tools
 from hvd_train.workloads.rows import Row, RowError, as_list, as_object, as_text, pick, structure_in
 
 

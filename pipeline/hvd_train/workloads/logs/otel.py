@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from hvd_train.common.files import digest
+from hvd.base.files import digest
 from hvd_train.workloads.conversation import Call
-from hvd_train.workloads.labels import logged_time
+from hvd_train.workloads.fields.labels import logged_time
 from hvd_train.workloads.logs.calls import Guard, api_call
 from hvd_train.workloads.rows import Row, RowError, as_list, as_object, as_text, pick, structure_in
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 
-from hvd_train.workloads.answers import one_answer
 from hvd_train.workloads.conversation import Call, Message
-from hvd_train.workloads.labels import logged_time
+from hvd_train.workloads.fields.answers import one_answer
+from hvd_train.workloads.fields.labels import logged_time
+from hvd_train.workloads.fields.messages import normalise_message, normalise_tools
 from hvd_train.workloads.logs.calls import Guard, transcript_calls
-from hvd_train.workloads.messages import normalise_message, normalise_tools
 from hvd_train.workloads.rows import Row, as_list, as_object, as_text, at_path
 
 

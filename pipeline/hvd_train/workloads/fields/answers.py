@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from hvd_train.workloads.conversation import Message
-from hvd_train.workloads.messages import joined, normalise_message, normalise_messages
+from hvd_train.workloads.fields.messages import joined, normalise_message, normalise_messages
 from hvd_train.workloads.rows import as_list, as_text, is_blank, structure_in
 
 _RESPONSE_KEYS = {"choices", "candidates", "output", "content", "message", "body"}

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from hvd_train.workloads.call_store import CallStore, gists, short_digest
 from hvd_train.workloads.conversation import Call
+from hvd_train.workloads.sessions.store import CallStore, gists, short_digest
 
 _INDEXES = """
 CREATE INDEX by_answer ON calls (prompt, answer, is_named, next_prompt, rank) WHERE rank;
@@ -25,7 +25,9 @@ def sessions(store: CallStore) -> Iterator[Iterator[Call]]:
     _find_shorter_texts(store)
     _link(store)
     repeats: Counter[str] = Counter()
-    in_order = "SELECT session FROM calls GROUP BY session ORDER BY min(time), min(rank)"
+    # Without times, digests give an order in which the first few are a fair sample.
+    in_order = """SELECT session FROM calls GROUP BY session
+        ORDER BY min(time), min(content), min(rank)"""
     for [session] in store.db.execute(in_order):
         chains: dict[int, list[int]] = {}
         members = """SELECT chain, id FROM calls WHERE session = ?

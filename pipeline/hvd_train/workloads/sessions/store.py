@@ -37,7 +37,7 @@ class CallStore:
 
     In `calls`, `prompt` and `answer` are digests by which a later call finds the one that it
     extends. `length` counts the prompt's messages, `size` the characters of its last, and
-    `text_key` names the message of a prompt that has only one. `sessions.py` fills in the rest.
+    `text_key` names the message of a prompt that has only one. `linking.py` fills in the rest.
     """
 
     def __init__(self) -> None:

@@ -5,10 +5,10 @@ from typing import Any
 
 from hvd.base.errors import HVDError
 from hvd_train.common.workload import Workload, format_columns
-from hvd_train.workloads.answers import open_response, read_answer
 from hvd_train.workloads.conversation import Call, Conversation, Message, user_message
-from hvd_train.workloads.labels import logged_session, logged_time
-from hvd_train.workloads.messages import (
+from hvd_train.workloads.fields.answers import open_response, read_answer
+from hvd_train.workloads.fields.labels import logged_session, logged_time
+from hvd_train.workloads.fields.messages import (
     first_turn,
     is_role,
     normalise_messages,

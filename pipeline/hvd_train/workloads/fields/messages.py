@@ -179,7 +179,9 @@ def _from_parts(role: str, parts: list[Any]) -> list[Message]:
             raise RowError(f"a content part of type {kind[:40]!r} holds no text")
 
     reasoning = "\n".join(filter(None, thoughts))
-    extras = {"tool_calls": calls, "reasoning_content": reasoning, "images": texts.count("[image]")}
+    # Templates for vision models act on a key called `images`.
+    images = texts.count("[image]")
+    extras = {"tool_calls": calls, "reasoning_content": reasoning, "placeholders": images}
     own = {"role": role, "content": "\n".join(texts)} | {k: v for k, v in extras.items() if v}
     if results and not (texts or calls or reasoning):
         return results

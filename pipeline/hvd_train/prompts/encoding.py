@@ -1,0 +1,94 @@
+"""Reads a workload into conversations of token ids, and reports its bad rows."""
+
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from hvd.base.errors import HVDError
+from hvd_train.common.config import SPLITS, PromptsConfig, Split
+from hvd_train.common.progress import note, progress
+from hvd_train.prompts.splitting import Groups, hash_split
+from hvd_train.prompts.summary import Summary
+from hvd_train.prompts.turns import Turn, TurnEncoder
+from hvd_train.workloads.conversation import BadRow, Conversation
+from hvd_train.workloads.reading import read_workload
+
+_BAD_ROWS_NAMED = 10
+_MOST_TOKENS = 8_000_000  # past this, a chain of calls goes on as a new conversation
+
+
+@dataclass
+class EncodedConversation:
+    workload: str
+    group: str
+    turns: list[Turn] = field(default_factory=list)
+    formats: Counter[str] = field(default_factory=Counter)
+    images: int = 0
+    stored_tokens: int = 0
+
+    def add(self, row: Conversation, turns: list[Turn]) -> None:
+        self.turns += turns
+        self.formats[row.format] += len(turns)
+        self.images = max(self.images, row.images)  # a later call repeats the earlier ones'
+        self.stored_tokens += sum(len(turn.prompt_ids) for turn in turns)
+
+
+class BadRows:
+    def __init__(self, workload: str, strict: bool, summary: Summary) -> None:
+        self._workload, self._strict, self._summary = workload, strict, summary
+        self._first: list[str] = []
+        self._count = 0
+
+    def add(self, source: str, problem: str) -> None:
+        if self._strict:
+            raise HVDError(f"{source}: {problem.rstrip('.')} (prompts.strict is on).")
+        self._summary.skip(problem)
+        self._count += 1
+        if self._count <= _BAD_ROWS_NAMED:
+            self._first.append(f"{source}: {problem}")
+
+    def report(self, any_usable: bool) -> None:
+        name, count = self._workload, self._count
+        if not any_usable:
+            cause = f"the first of {count} bad rows is {self._first[0]}" if count else None
+            raise HVDError(f"The workload {name} has no usable prompt: {cause or 'it is empty.'}")
+        for bad_row in self._first:
+            note(f"Skipped {bad_row}")
+        if count:
+            note(f"prompts ({name}): {count} bad rows skipped, wholly or from a later turn on")
+
+
+def encode_workload(
+    name: str, config: PromptsConfig, encoder: TurnEncoder, groups: Groups, summary: Summary
+) -> Iterator[EncodedConversation]:
+    wanted: dict[Split, int] = {
+        split: config.per_workload.get(split, sys.maxsize) for split in SPLITS
+    }
+    if name in config.train_only:
+        wanted["validation"] = wanted["test"] = 0
+    bad_rows = BadRows(name, config.strict, summary)
+    current, any_usable = EncodedConversation(name, ""), False
+    with progress(f"prompts ({name})", None) as advance:
+        for row in read_workload(config.workloads[name], config.root):
+            advance(1)
+            if isinstance(row, BadRow):
+                bad_rows.add(row.source, row.reason)
+                continue
+            group = groups.add(row)
+            split = hash_split(group, config)
+            if not row.continues or current.stored_tokens > _MOST_TOKENS:
+                yield from [current] if current.turns else ()
+                current, row = EncodedConversation(name, group), replace(row, continues=False)
+            if wanted[split] or current.turns:
+                turns, problem = encoder.encode(row)
+                if turns:
+                    wanted[split] -= not current.turns
+                    any_usable = True
+                    current.add(row, turns)
+                if problem:
+                    bad_rows.add(row.source, problem)
+            elif not any(wanted.values()):
+                break
+    yield from [current] if current.turns else ()
+    bad_rows.report(any_usable)

@@ -1,0 +1,1 @@
+"""Reads what a row holds: its layout, messages, answer, session and time."""

@@ -1,0 +1,1 @@
+"""Sorts logged calls into sessions."""
