@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import typer
 
-from hvd.base.errors import HVDError, first_line, is_out_of_memory
+from hvd.base.errors import HVDError, first_line, is_out_of_memory, printable
 
 
 @contextmanager
@@ -34,5 +34,5 @@ def command() -> Iterator[None]:
 
 
 def _fail(message: str) -> None:
-    print("Error:", " ".join(message.splitlines()), file=sys.stderr)
+    print("Error:", printable(" ".join(message.splitlines())), file=sys.stderr)
     raise typer.Exit(1)

@@ -1,8 +1,18 @@
-"""The one exception that stands for bad input."""
+"""The one exception that stands for bad input, and how other people's text is quoted."""
+
+import re
+
+# Control codes but tab and newline, the marks that reverse text, and halves of surrogate pairs.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class HVDError(ValueError):
     """Input that HVD cannot use. The message is one line: the cause, then the cure."""
+
+
+def printable(text: str) -> str:
+    """The text with whatever a terminal would obey spelled out, as Python writes it."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def first_line(error: BaseException) -> str:

@@ -9,13 +9,15 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import MofNCompleteColumn, Progress
 
+from hvd.base.errors import printable
+
 _SECONDS_BETWEEN_LINES = 20
 
 Advance = Callable[[int], None]
 
 
 def note(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    print(printable(message), file=sys.stderr, flush=True)
 
 
 @contextmanager
@@ -23,7 +25,7 @@ def progress(label: str, total: int | None, done: int = 0) -> Iterator[Advance]:
     if sys.stderr.isatty():
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())
         with Progress(*columns, console=Console(stderr=True), refresh_per_second=1) as bar:
-            task = bar.add_task(escape(label), total=total, completed=done)
+            task = bar.add_task(escape(printable(label)), total=total, completed=done)
             yield lambda steps: bar.advance(task, steps)
         return
 
