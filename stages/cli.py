@@ -58,7 +58,12 @@ def main(
 ) -> None:
     """Train a payoff predictor, export it as a bundle, and measure what it gains."""
     with command():
-        from hvd_train.common.config_file import build_config, read_overrides, read_sections
+        from hvd_train.common.config_file import (
+            build_config,
+            read_overrides,
+            read_sections,
+            vet_server,
+        )
 
         if stage not in (None, *STAGE_NAMES):
             raise HVDError(f"Unknown stage {stage!r}; use one of {', '.join(STAGE_NAMES)}.")
@@ -76,7 +81,8 @@ def main(
         elif evaluate and prompts:
             from hvd.bundle.manifest import Bundle
 
-            sections, name = Bundle(evaluate).manifest.as_config(), prompts.absolute().stem
+            sections = vet_server(Bundle(evaluate).manifest.as_config(), overrides or ())
+            name = prompts.absolute().stem
         else:
             raise HVDError(
                 "Give --config (such as demo.yaml), --estimate, or --evaluate with --prompts."

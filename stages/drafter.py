@@ -5,7 +5,8 @@ from pathlib import Path
 from hvd.base.files import digest
 from hvd.base.source_code import code_digest
 from hvd_train.common.config import Config
-from hvd_train.common.files import INTERNAL, folder_digest
+from hvd_train.common.files import INTERNAL
+from hvd_train.common.stage_folder import StageFolder
 
 from .stage import Stage
 
@@ -17,10 +18,10 @@ def settings(config: Config) -> object:
 def run(config: Config, output: Path, folder: Path) -> None:
     from hvd_train.training.eagle3.train import train_head  # Lightning takes seconds to import
 
-    inputs = [folder_digest(output / name) for name in STAGE.reads]
+    inputs = [StageFolder(output, name).digest for name in STAGE.reads]
     key = digest([code_digest(__name__), settings(config), inputs])[:16]
     train_head(config, output, folder, output / INTERNAL / f"drafter-{key}.ckpt")
-    for finished_or_stale in (output / INTERNAL).glob("drafter-*.ckpt"):
+    for finished_or_stale in (output / INTERNAL).glob(f"drafter-{'[0-9a-f]' * 16}.ckpt"):
         finished_or_stale.unlink()
 
 

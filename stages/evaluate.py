@@ -2,6 +2,7 @@
 
 from hvd.bundle.manifest import Bundle
 from hvd_train.common.config import Config
+from hvd_train.evaluate.timing import RECORD_NAME
 from hvd_train.evaluate.write import evaluate_bundle
 
 from .stage import Stage
@@ -13,5 +14,9 @@ def settings(config: Config) -> object:
 
 
 STAGE = Stage(
-    __name__, ("prompts", "traces", "replay", "export"), settings, evaluate_bundle, resumes=True
+    __name__,
+    ("prompts", "traces", "replay", "export"),
+    settings,
+    evaluate_bundle,
+    in_place=rf"metrics\.json|requests\.json|prompts/{RECORD_NAME}",
 )

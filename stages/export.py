@@ -2,7 +2,7 @@
 
 from hvd_train.common.config import Config
 from hvd_train.common.target import model_identity
-from hvd_train.export.write import export_bundle
+from hvd_train.export.write import export_bundle, trace_source
 
 from .stage import Stage
 
@@ -11,7 +11,8 @@ def settings(config: Config) -> object:
     drafter = config.drafter.model and model_identity(config.drafter.model)
     sv = config.export.sv
     small = sv and [model_identity(sv.drafter), model_identity(sv.companion)]
-    return [config.target, config.cache, config.drafter, drafter, config.export, small]
+    source = trace_source(config)
+    return [config.target, source, config.cache, config.drafter, drafter, config.export, small]
 
 
 STAGE = Stage(__name__, ("prompts", "traces", "drafter", "train"), settings, export_bundle)

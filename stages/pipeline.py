@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 
 from hvd.base.errors import HVDError
-from hvd.base.files import partial_name
 from hvd.bundle.manifest import Bundle
 from hvd.bundle.predictor import Predictor
 from hvd_train.common.config import SPLITS, Config
@@ -33,7 +32,7 @@ _SESSIONS_TO_TRAIN = 10
 def run(config: Config, output: Path, last: str | None, bundle: Path | None) -> None:
     """With a `bundle`, it trains nothing and scores that."""
     if is_extra_process():
-        train.run(config, output, partial_name(output / "train"))
+        train.run(config, output, train.STAGE.folder(output).partial)
         return
     stages = _scoring_stages(Bundle(bundle), config, output) if bundle else STAGES
     names = [stage.name for stage in stages]

@@ -7,7 +7,7 @@ from pathlib import Path
 from hvd.base.errors import HVDError
 from hvd.base.files import file_digest
 from hvd_train.common.config import Config, Split
-from hvd_train.common.files import INTERNAL, atomic_folder
+from hvd_train.common.files import INTERNAL
 from hvd_train.common.target import tokenizer_identity
 from hvd_train.prompts.write import prompt_limit, write_prompts
 from hvd_train.workloads.reading import workload_files
@@ -32,11 +32,15 @@ def settings(config: Config) -> object:
 def run(config: Config, output: Path, folder: Path, only_split: Split | None = None) -> None:
     files = [file.resolve() for file in _files(config)]
     for file in files:
-        if file.is_relative_to(output.resolve() / "prompts"):
+        if file.is_relative_to((output / "prompts").resolve()):
             raise HVDError(f"{file} lies in a folder that this stage replaces; move it.")
     write_prompts(config, folder, only_split)
     # dvc.yaml cannot list the files that a config names. DVC sees edits through these links.
-    with atomic_folder(output / INTERNAL / "prompt-files") as links, suppress(OSError):
+    links = output / INTERNAL / "prompt-files"
+    links.mkdir(exist_ok=True)
+    for link in links.glob(".[0-9]*"):
+        link.unlink()
+    with suppress(OSError):
         for number, file in enumerate(files):
             (links / f".{number}").symlink_to(file)
 

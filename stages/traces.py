@@ -1,7 +1,14 @@
 """prompts/ -> traces/"""
 
+from hvd_train.common.config import Config
+from hvd_train.traces.store import TRACE_SHARD
 from hvd_train.traces.write import trace_settings, write_traces
 
 from .stage import Stage
 
-STAGE = Stage(__name__, ("prompts",), trace_settings, write_traces, resumes=True)
+
+def settings(config: Config) -> object:
+    return [trace_settings(config), config.prompts.strict]
+
+
+STAGE = Stage(__name__, ("prompts",), settings, write_traces, in_place=TRACE_SHARD)

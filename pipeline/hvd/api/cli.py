@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hvd.base.commands import command
+from hvd.base.commands import command, for_stdout
 from hvd.base.errors import HVDError
 from hvd.base.settings import LARGEST_TREE, METHODS, SERVED_DRAFT_TOKENS
 
@@ -97,7 +97,7 @@ def serve(
         settings = ServingSettings(bundle=bundle, method=method, remember=remember)
         launch = plan_launch(settings, context.args, model, head, not no_head, draft_tokens)
         if print_only:
-            print(launch.as_text())
+            print(for_stdout(launch.as_text()))
         else:
             launch.run()
 
@@ -120,7 +120,8 @@ def _show(pieces: "Generator[Piece, None, Result]", colour: bool) -> "Result":
         while True:
             piece = next(pieces)
             tint = _COLOURS[piece.source] if colour else None
-            print(typer.style(piece, tint) if tint else piece, end="", flush=True)
+            text = for_stdout(piece)
+            print(typer.style(text, tint) if tint else text, end="", flush=True)
     except StopIteration as end:
         print()
         result: Result = end.value

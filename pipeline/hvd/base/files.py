@@ -1,14 +1,18 @@
-"""Writes a file whole or not at all, and makes digests."""
+"""Writes a file whole or not at all, and makes digests and checksums."""
 
 import hashlib
 import json
+import mmap
 import os
+import stat
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from pydantic_core import to_jsonable_python
+
+_SEAL_BYTES = 32
 
 
 @contextmanager
@@ -17,6 +21,9 @@ def atomic_file(path: Path, shared: bool = False) -> Iterator[Path]:
 
     If `shared`, others may be writing it too.
     """
+    # It writes through a link, but not to a read-only file, such as one in DVC's cache.
+    if not path.exists() or path.stat().st_mode & stat.S_IWUSR:
+        path = Path(os.path.realpath(path))
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = partial_name(path)
     if shared:
@@ -43,6 +50,24 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def seal(path: Path) -> None:
+    """Appends a checksum, for formats that have none and ignore what follows their end."""
+    checksum = bytes.fromhex(file_digest(path))
+    with path.open("ab") as file:
+        file.write(checksum)
+
+
+def is_sealed(path: Path) -> bool:
+    """Whether the file can be read, and is as `seal` left it."""
+    with (
+        suppress(OSError, ValueError),
+        path.open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
+    ):
+        return hashlib.sha256(memoryview(data)[:-_SEAL_BYTES]).digest() == data[-_SEAL_BYTES:]
+    return False
+
+
 def digest(value: object) -> str:
     """Of anything that pydantic can turn into JSON."""
     return hashlib.sha256(json.dumps(to_jsonable_python(value)).encode()).hexdigest()
@@ -50,4 +75,7 @@ def digest(value: object) -> str:
 
 def cache_folder() -> Path:
     """For what HVD can make again: compiled kernels and measured costs."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hvd"
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hvd"
+    except RuntimeError:  # a user without a home; nothing can be read or written under this
+        return Path(os.devnull)

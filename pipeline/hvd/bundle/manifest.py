@@ -32,6 +32,12 @@ ACCEPTANCE_TORCHSCRIPT = "acceptance.pt"
 ACCEPTANCE_WEIGHTS = "acceptance.safetensors"
 WARM_CACHE = "warm_cache.safetensors"
 OWN_HEAD = "./drafter"  # as `drafter.model`: the head in the bundle's own folder
+# The config keys that `training` may set. A bundle may come from a stranger.
+_REPEATED_KEYS: dict[str, Any] = {
+    "traces": {"source": True, "max_new_tokens": True, "server": {"url", "model"}},
+    "train": {"threshold"},
+    "export": {"costs"},
+}
 
 
 class TargetRecord(Settings):
@@ -84,7 +90,8 @@ class Manifest(Settings):
         """The sections of the config that it implies."""
         target = self.target.model_dump(exclude={"vocab_size"})
         prompts = {"template_options": self.template_options}
-        return {**self.training, "target": target, "prompts": prompts}
+        training = self.model_dump(include={"training": _REPEATED_KEYS})["training"]
+        return {**training, "target": target, "prompts": prompts}
 
 
 class Bundle:

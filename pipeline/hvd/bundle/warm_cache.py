@@ -1,5 +1,6 @@
 """What a decoder knows before its first request, as a bundle or a saved cache stores it."""
 
+import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -66,8 +67,10 @@ class WarmCache:
 
 
 def save_cache(path: str | Path, contents: WarmCache, vocabulary: int, tokenizer: Any) -> None:
+    arrays = contents.arrays()
     labels = {"hvd.format": "cache", "hvd.format_version": str(FORMAT_VERSION)}
-    data = safetensors.numpy.save(contents.arrays(), labels | _identity(vocabulary, tokenizer))
+    labels["sha256"] = _checksum(arrays)
+    data = safetensors.numpy.save(arrays, labels | _identity(vocabulary, tokenizer))
     try:
         with atomic_file(Path(path), shared=True) as partial:
             partial.touch(0o600)  # it holds users' text
@@ -83,13 +86,23 @@ def load_cache(path: str | Path, vocabulary: int, tokenizer: Any) -> WarmCache:
         with safetensors.safe_open(path, "numpy") as file:
             labels = file.metadata() or {}
             _check(path, labels, _identity(vocabulary, tokenizer))
-            return WarmCache.from_arrays(file.get_tensors(), vocabulary)
+            arrays = file.get_tensors()
+            if "sha256" in labels and labels["sha256"] != _checksum(arrays):
+                raise ValueError("it is damaged, and does not match its checksum")
+            return WarmCache.from_arrays(arrays, vocabulary)
     except HVDError:
         raise
     except (LookupError, OSError, TypeError, ValueError, safetensors.SafetensorError) as error:
         raise HVDError(
             f"Cannot read the cache {path} ({first_line(error)}); give a file from save_cache."
         ) from error
+
+
+def _checksum(arrays: dict[str, NDArray[Any]]) -> str:
+    checksum = hashlib.sha256()
+    for name in _WARM_ARRAYS:
+        checksum.update(arrays[name].tobytes())
+    return checksum.hexdigest()
 
 
 def _identity(vocabulary: int, tokenizer: Any) -> dict[str, str]:

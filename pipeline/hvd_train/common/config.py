@@ -197,5 +197,9 @@ class Config(Settings):
         return self
 
     @property
+    def served_model(self) -> str:
+        return (self.traces.server and self.traces.server.model) or self.target.model
+
+    @property
     def is_logged(self) -> bool:
         return self.traces.source == "logged"

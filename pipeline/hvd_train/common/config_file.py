@@ -1,10 +1,14 @@
 """Reads a config from YAML, with overrides from the command line."""
 
 import difflib
+import ipaddress
 import json
+import re
+import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, get_args
+from urllib.parse import urlsplit
 
 import yaml
 from pydantic import BaseModel, ValidationError
@@ -57,16 +61,49 @@ def build_config(
         _assign(fields, ["prompts", "workloads"], {"prompts": {"path": str(prompts.absolute())}})
         _assign(fields, ["prompts", "per_workload"], {})
         _assign(fields, ["prompts", "train_only"], [])
+    _override(fields, overrides)
+    try:
+        return Config.model_validate(fields)
+    except ValidationError as error:
+        raise HVDError(_explain(error)) from error
+
+
+def vet_server(sections: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    """A bundle's sections. Prompts and a key leave this machine only for a URL that was typed."""
+    typed: dict[str, Any] = {}
+    _override(typed, overrides)
+    if not isinstance(asked := typed.get("traces", {}), dict):
+        return sections  # the override replaces the whole section
+    traces = dict(sections.get("traces", {}))
+    if asked.get("source", traces.get("source")) != "server":
+        traces.pop("server", None)
+    elif isinstance(stored := traces.get("server"), dict):
+        server, url = asked.get("server", {}), str(stored.get("url"))
+        if isinstance(server, dict) and "url" not in server and not _is_loopback(url):
+            raise HVDError(
+                f"The bundle's traces came from the server {url}, which would get your prompts and "
+                f"API key; to allow that, add {shlex.quote(f'traces.server.url={url}')}."
+            )
+    return {**sections, "traces": traces}
+
+
+def _is_loopback(url: str) -> bool:
+    if not re.fullmatch(r"https?://[\w.:\[\]]+(/[\w./-]*)?", url, re.ASCII):
+        return False  # parsers disagree on stranger ones
+    try:
+        host = urlsplit(url).hostname or ""
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def _override(fields: dict[str, Any], overrides: Sequence[str]) -> None:
     for override in overrides:
         key, equals, value = override.partition("=")
         if not equals or not key:
             raise HVDError(f"Cannot read the override {override!r}; write section.key=value.")
         is_text = key.endswith(".format") and not value.startswith(("'", '"'))
         _assign(fields, key.split("."), value if is_text else _parse(value, f"The value of {key}"))
-    try:
-        return Config.model_validate(fields)
-    except ValidationError as error:
-        raise HVDError(_explain(error)) from error
 
 
 def _parse(text: str | bytes, source: str) -> Any:

@@ -1,6 +1,6 @@
 """Reads back the prompts and traces of a run."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from pathlib import Path
@@ -66,7 +66,21 @@ def read_traces(output: Path) -> list[Trace]:
         cut = (reason == "length" for reason in table["finish_reason"].to_pylist())
         results = zip(arrays(table["output_ids"]), cut, strict=True)
         found.update(zip(table["id"].to_pylist(), results, strict=True))
-    return [Trace(request, *found[request.id]) for request in read_requests(output)]
+    return [Trace(it, *found[it.id]) for it in only_requests(read_requests(output), found)]
+
+
+def only_requests(requests: Iterable[PromptRow], ids: Container[str]) -> Iterator[PromptRow]:
+    """A server may have refused the others. The next turn takes over what it shared with one."""
+    skipped = None
+    for request in requests:
+        if skipped and skipped.conversation == request.conversation:
+            shared = min(skipped.shared_prefix, request.shared_prefix)
+            parts = skipped.prompt_ids[: request.shared_prefix - shared], request.prompt_ids
+            prompt = np.concatenate(parts)
+            request = replace(request, turn=skipped.turn, shared_prefix=shared, prompt_ids=prompt)
+        skipped = None if request.id in ids else request
+        if not skipped:
+            yield request
 
 
 def common_length(first: Ints, second: Ints) -> int:

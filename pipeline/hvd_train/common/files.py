@@ -1,47 +1,13 @@
-"""Atomic folders, and digests. Work in progress has a name that starts with a dot."""
+"""Small helpers for a run's files. Work in progress has a name that starts with a dot."""
 
 import json
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from pydantic_core import to_jsonable_python
 
-from hvd.base.files import atomic_file, digest, file_digest, flush, partial_name
+from hvd.base.files import atomic_file, digest, file_digest
 
-INTERNAL = ".hvd"  # in the output folder: stamps, the lock and retired traces
-
-
-@contextmanager
-def atomic_folder(path: Path) -> Iterator[Path]:
-    """Like `atomic_file`. The old folder stays until the new one is whole."""
-    partial, old = partial_name(path), _set_aside(path)
-    recover_folder(path)
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    try:
-        yield partial
-        for file in files_in(partial):
-            flush(file)
-        if path.exists():
-            path.rename(old)
-        partial.rename(path)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-        recover_folder(path)
-
-
-def recover_folder(path: Path) -> None:
-    """Tidy up after a process that died between the two renames of `atomic_folder`."""
-    old = _set_aside(path)
-    if old.exists() and not path.exists():
-        old.rename(path)
-    shutil.rmtree(old, ignore_errors=True)
-
-
-def _set_aside(path: Path) -> Path:
-    return path.with_name(f".{path.name}.old")
+INTERNAL = ".hvd"  # in the output folder: stamps, journals, the lock and retired traces
 
 
 def write_json(path: Path, value: object) -> None:

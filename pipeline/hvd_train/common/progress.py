@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from rich.console import Console
@@ -12,12 +12,18 @@ from rich.progress import MofNCompleteColumn, Progress
 from hvd.base.errors import printable
 
 _SECONDS_BETWEEN_LINES = 20
+_MOST_LISTED = 10
 
 Advance = Callable[[int], None]
 
 
 def note(message: str) -> None:
     print(printable(message), file=sys.stderr, flush=True)
+
+
+def listed(names: Sequence[str]) -> str:
+    more = len(names) - _MOST_LISTED
+    return ", ".join(names[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The pipeline's Parquet formats. Each file names its format and version."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,18 @@ from hvd.cache.features import FEATURE_NAMES
 
 _IDS = pa.list_(pa.int32())
 _VERSION_KEY = b"hvd.format_version"
+_REPLAY_SHARD = r"(train-\d\d|validation|test)"
+# By folder. Any other Parquet file in it is the user's.
+SHARD_NAMES = {
+    "prompts": r"\d{5}\.parquet",
+    "traces": r"[0-9a-f]{16}\.parquet",
+    "replay": rf"{_REPLAY_SHARD}-\d{{4}}\.parquet",
+    "candidates": rf"{_REPLAY_SHARD}\.parquet",
+}
+
+
+class DamagedTable(HVDError):
+    """Unlike one of a newer format, it may be made again."""
 
 
 @dataclass(frozen=True)
@@ -33,14 +46,18 @@ class Format:
         labels = {b"hvd.format": self.name, _VERSION_KEY: str(self.version)}
         with atomic_file(path) as partial:
             pq.write_table(
-                table.replace_schema_metadata(labels), partial, row_group_size, compression="zstd"
+                table.replace_schema_metadata(labels),
+                partial,
+                row_group_size,
+                compression="zstd",
+                write_page_checksum=True,
             )
 
     def open(self, path: Path) -> pq.ParquetFile:
         try:
-            file = pq.ParquetFile(path)
+            file = pq.ParquetFile(path, page_checksum_verification=True)
             version = int(file.schema_arrow.metadata[_VERSION_KEY])
-        except (KeyError, OSError, TypeError, ValueError) as error:
+        except (KeyError, OSError, TypeError, ValueError, pa.ArrowException) as error:
             raise self._damaged(path, error) from error
         if version > self.version:
             raise HVDError(
@@ -53,11 +70,11 @@ class Format:
         with self.open(path) as file:
             try:
                 return file.read(columns)
-            except (OSError, pa.ArrowInvalid) as error:
+            except (OSError, ValueError, pa.ArrowException) as error:
                 raise self._damaged(path, error) from error
 
-    def _damaged(self, path: Path, error: Exception) -> HVDError:
-        return HVDError(
+    def _damaged(self, path: Path, error: Exception) -> DamagedTable:
+        return DamagedTable(
             f"{path} is not a whole {self.name} file ({first_line(error)}); "
             "remove it, and its rows will be made again."
         )
@@ -122,8 +139,13 @@ CANDIDATES = Format(
 )
 
 
+def is_shard(path: Path) -> bool:
+    pattern = SHARD_NAMES.get(path.parent.name)
+    return bool(pattern and re.fullmatch(pattern, path.name))
+
+
 def shards(folder: Path, prefix: str = "") -> list[Path]:
-    return sorted(folder.glob(f"{prefix}*.parquet"))
+    return sorted(filter(is_shard, folder.glob(f"{prefix}*.parquet")))
 
 
 def arrays(column: pa.ChunkedArray) -> list[NDArray[Any]]:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -98,10 +99,13 @@ def _cluster(config: RayConfig) -> Iterator[Any]:
     # Even with the dashboard and usage statistics off, Ray's API server asks the cloud providers'
     # metadata addresses where it runs. Nothing here needs that server, and no option turns it off.
     Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
         ray.init(config.address or "local", **options)
     except (ConnectionError, RuntimeError, ValueError) as error:
         raise HVDError(f"Cannot start Ray ({first_line(error)}); check ray.address.") from error
+    if callable(on_sigterm):  # Ray has replaced the command's handler
+        signal.signal(signal.SIGTERM, on_sigterm)
     try:
         yield ray
     finally:

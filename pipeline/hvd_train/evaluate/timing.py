@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from collections import Counter
 from dataclasses import asdict
 from functools import cached_property
@@ -32,6 +33,7 @@ from hvd_train.evaluate.disturbance import TimedRun, disturbed, watched
 from hvd_train.evaluate.exactness import Exactness
 
 RECORD_VERSION = 2
+RECORD_NAME = r"[0-9a-f]{12}-[0-9a-f]{16}\.json"
 _WARM_UP_TOKENS = 16
 _REPEATS = 2  # of a disturbed run
 _HOPELESS_PROMPTS = 2  # after so many in a row stay disturbed, repeating only wastes time
@@ -105,7 +107,7 @@ class Timer:
 
     def remove_stale_records(self) -> None:
         for path in self._folder.glob("*.json"):
-            if not path.name.startswith(self._conditions):
+            if re.fullmatch(RECORD_NAME, path.name) and not path.name.startswith(self._conditions):
                 path.unlink()
 
     def _kept(self, path: Path) -> Timing | None:

@@ -1,13 +1,10 @@
 """Writes the bundle that a decoder loads."""
 
-import io
 import json
 import shutil
-import warnings
 from pathlib import Path
 
 import safetensors.numpy
-import torch
 
 from hvd.base.files import file_digest
 from hvd.bundle.card import CARD, TrainingData, model_card
@@ -36,6 +33,7 @@ from hvd_train.common.progress import note
 from hvd_train.common.target import hub_commit, portable_name, target_config, target_tokenizer
 from hvd_train.export.companion_profile import profile_companion
 from hvd_train.export.previous import keep_previous
+from hvd_train.export.torchscript import torchscript
 from hvd_train.export.tuning import simulated_speedups
 from hvd_train.replay.states import token_classes
 from hvd_train.replay.warm_cache import warm_outputs, warm_successors
@@ -84,10 +82,9 @@ def _write_untuned(config: Config, output: Path, folder: Path, traces: list[Trac
     acceptance = FeatureNetwork.load(output / "train" / ACCEPTANCE_WEIGHTS)
     arrays = {**network.arrays(), "token_classes": token_classes(tokenizer)}
     (folder / WEIGHTS).write_bytes(safetensors.numpy.save(arrays))
-    (folder / TORCHSCRIPT).write_bytes(_torchscript(network))
+    (folder / TORCHSCRIPT).write_bytes(torchscript(network))
     (folder / ACCEPTANCE_WEIGHTS).write_bytes(safetensors.numpy.save(acceptance.arrays()))
-    chances = torch.nn.Sequential(acceptance, torch.nn.Sigmoid())
-    (folder / ACCEPTANCE_TORCHSCRIPT).write_bytes(_torchscript(chances))
+    (folder / ACCEPTANCE_TORCHSCRIPT).write_bytes(torchscript(acceptance, gives_chances=True))
     if config.export.warm_cache:
         outputs = warm_outputs(traces, config.cache.max_tokens)
         warm = WarmCache(outputs, warm_successors(output, traces, target.vocab_size))
@@ -112,10 +109,7 @@ def _write_untuned(config: Config, output: Path, folder: Path, traces: list[Trac
         drafter=config.drafter.for_model(drafter),
         contains_user_text=config.export.warm_cache,
         training={
-            "traces": {
-                "source": "logged" if config.is_logged else "model",
-                "max_new_tokens": config.traces.max_new_tokens,
-            },
+            "traces": trace_source(config),
             "train": {"threshold": config.train.threshold},
             "export": config.export.model_dump(include={"costs"}),
         },
@@ -148,9 +142,10 @@ def _target_record(config: Config) -> TargetRecord:
     )
 
 
-def _torchscript(network: torch.nn.Module) -> bytes:
-    file = io.BytesIO()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", r".*torch\.jit.*")  # deprecated, and still wanted
-        torch.jit.save(torch.jit.script(network), file)
-    return file.getvalue()
+def trace_source(config: Config) -> dict[str, object]:
+    """The `traces` section that `hvd-train --evaluate` repeats."""
+    traces = config.traces
+    section = traces.model_dump(include={"source", "max_new_tokens"})
+    if traces.source == "server" and traces.server:
+        section["server"] = {"url": traces.server.url, "model": config.served_model}
+    return section

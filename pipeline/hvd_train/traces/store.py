@@ -4,41 +4,53 @@
 which rows return when their key is wanted again.
 """
 
-from collections.abc import Mapping
+import re
+import shutil
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from hvd.base.files import digest
-from hvd_train.common.tables import TRACES, shards
+from hvd_train.common.files import INTERNAL
+from hvd_train.common.stage_folder import StageFolder
+from hvd_train.common.tables import SHARD_NAMES, TRACES, DamagedTable
 from hvd_train.traces.generation import Generated
+
+TRACE_SHARD = SHARD_NAMES["traces"]
 
 
 class TraceStore:
-    def __init__(self, folder: Path, retired: Path, keys: Mapping[str, str]) -> None:
+    def __init__(self, output: Path, keys: Mapping[str, str], vocabulary: int) -> None:
         """`keys` gives each request's id a digest of all that decides its trace."""
-        self._folder, self._retired = folder, retired
+        self._folder = StageFolder(output, "traces", TRACE_SHARD)
+        self._vocabulary = vocabulary
         self.missing: dict[str, list[str]] = {}  # the ids that wait for each key
-        unmet = dict(keys)
-        stale = []
-        for path in shards(self._folder):
-            rows = TRACES.read(path, ["id", "key"]).to_pylist()
-            if all(unmet.get(row["id"]) == row["key"] for row in rows):
-                for row in rows:
-                    del unmet[row["id"]]
+        folder, retired = self._folder.path, output / INTERNAL / "retired-traces"
+        unmet, stale = dict(keys), []
+        for path, rows in self._whole_shards(folder):
+            if all(unmet.get(request_id) == key for request_id, key in rows):
+                for request_id, _ in rows:
+                    del unmet[request_id]
             else:
                 stale.append(path)
+        # No shard is missing or extra, so one has changed, and such old ones have no checksums.
+        if not unmet and not stale and self._folder.has_changed_somehow():
+            self._folder.set_aside(folder, [path.name for path in _trace_shards(folder)])
+            unmet = dict(keys)
         for request_id, key in unmet.items():
             self.missing.setdefault(key, []).append(request_id)
 
         for path in stale:
-            self._retired.mkdir(parents=True, exist_ok=True)
-            path.replace(self._retired / path.name)
-        for path in self._folder.glob(".*.partial"):
+            retired.mkdir(parents=True, exist_ok=True)
+            shutil.move(path, retired / path.name)
+        for path in folder.glob(f".{'[0-9a-f]' * 16}.parquet.partial"):
             path.unlink()
-        for path in [*shards(self._folder), *shards(self._retired)] if self.missing else ():
-            if not self.missing.keys().isdisjoint(TRACES.read(path, ["key"])["key"].to_pylist()):
-                self._write_wanted(TRACES.read(path))
+        for place in (folder, retired):
+            for path, rows in self._whole_shards(place) if self.missing else ():
+                if any(key in self.missing for _, key in rows):
+                    self._write_wanted(TRACES.read(path))
 
     def add(self, traces: Mapping[str, Generated]) -> None:
         rows = [{**vars(trace), "key": key} for key, trace in traces.items()]
@@ -49,5 +61,40 @@ class TraceStore:
         wanted = [(row, id_) for row, key in enumerate(keys) for id_ in self.missing.pop(key, ())]
         ids = [request_id for _, request_id in wanted]
         shard = table.take([row for row, _ in wanted]).set_column(0, "id", pa.array(ids))
-        name = digest([(request_id, keys[row]) for row, request_id in wanted])[:16]
-        TRACES.write(self._folder / f"{name}.parquet", shard)
+        TRACES.write(self._folder.path / _shard_name(_keyed_ids(shard)), shard)
+
+    def _whole_shards(self, folder: Path) -> Iterator[tuple[Path, list[tuple[str, str]]]]:
+        """Each with its rows' ids and keys. Damaged ones are set aside, and so made again."""
+        damaged = []
+        for path in _trace_shards(folder):
+            if rows := self._checked_rows(path):
+                yield path, rows
+            else:
+                damaged.append(path.name)
+        self._folder.set_aside(folder, damaged)
+
+    def _checked_rows(self, path: Path) -> list[tuple[str, str]] | None:
+        try:
+            table = TRACES.read(path)
+            table.validate(full=True)
+        except (DamagedTable, pa.ArrowInvalid):
+            return None
+        if table.schema != TRACES.schema or path.name != _shard_name(rows := _keyed_ids(table)):
+            return None
+        for column in ("output_ids", "top_ids"):
+            bounds = pc.min_max(pc.list_flatten(table[column], recursive=True)).as_py()
+            if (bounds["min"] or 0) < 0 or (bounds["max"] or 0) >= self._vocabulary:
+                return None
+        return rows
+
+
+def _trace_shards(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("*") if re.fullmatch(TRACE_SHARD, path.name))
+
+
+def _keyed_ids(table: pa.Table) -> list[tuple[str, str]]:
+    return list(zip(table["id"].to_pylist(), table["key"].to_pylist(), strict=True))
+
+
+def _shard_name(rows: list[tuple[str, str]]) -> str:
+    return f"{digest(rows)[:16]}.parquet"

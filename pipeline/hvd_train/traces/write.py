@@ -5,17 +5,17 @@ import hashlib
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 
+from hvd.base.errors import HVDError
 from hvd.base.files import digest
 from hvd.cache.automaton import Ints
 from hvd.targets.model import Model
 from hvd_train.common.config import Config
-from hvd_train.common.corpus import read_requests, whole_prompts
-from hvd_train.common.files import INTERNAL
+from hvd_train.common.corpus import PromptRow, read_requests, whole_prompts
 from hvd_train.common.progress import Advance, note, progress
-from hvd_train.common.target import model_identity, stock_model, target_tokenizer
+from hvd_train.common.target import model_identity, stock_model, target_config
 from hvd_train.common.workers import run_tasks
 from hvd_train.traces.generation import BatchGenerator, Generated, batches
 from hvd_train.traces.server import Server
@@ -29,6 +29,7 @@ LOGS_WARNING = (
 _BATCHES_PER_SHARD = 2  # so that a finished request has another waiting for its row
 _LOGGED_PER_SHARD = 4096
 _SERVED_PER_SHARD = 256
+_REFUSALS_NAMED = 100
 _SERVED_SHARD_SECONDS = 5  # the most work that a killed run can lose
 
 Prompts = Mapping[str, Ints]  # by key
@@ -40,7 +41,7 @@ def trace_settings(config: Config) -> object:
     if config.is_logged:
         return "logged"
     if traces.source == "server":
-        return ["server", _served_model(config), target.revision, traces.max_new_tokens]
+        return ["server", config.served_model, target.revision, traces.max_new_tokens]
     return [model_identity(target.model, target.revision), target.dtype, traces.max_new_tokens]
 
 
@@ -53,7 +54,7 @@ def write_traces(config: Config, output: Path, folder: Path) -> None:
         ).hexdigest()[:32]
         for request, prompt in zip(requests, whole_prompts(requests), strict=True)
     }
-    store = TraceStore(folder, output / INTERNAL / "retired-traces", keys)
+    store = TraceStore(output, keys, target_config(config.target).vocab_size)
     new = sum(map(len, store.missing.values()))
     if config.is_logged:
         note(f"Warning: {LOGS_WARNING}")
@@ -67,7 +68,20 @@ def write_traces(config: Config, output: Path, folder: Path) -> None:
         obtain = _ask_server if config.traces.source == "server" else _generate
         with progress("traces", len(prompts)) as advance:
             obtain(config, prompts, store, advance)
-    note(f"traces: {new} new, {len(keys) - new} reused")
+    skipped = {request_id for ids in store.missing.values() for request_id in ids}
+    note(f"traces: {new - len(skipped)} new, {len(keys) - new} reused")
+    if skipped:
+        _check_enough_left(requests, skipped)
+        note(f"traces: {len(skipped)} refused prompts skipped; --stage traces asks for them again")
+
+
+def _check_enough_left(requests: list[PromptRow], skipped: set[str]) -> None:
+    left = {request.split for request in requests if request.id not in skipped}
+    if emptied := {request.split for request in requests} - left:
+        raise HVDError(
+            f"The server refuses every prompt of the {min(emptied)} split; lower "
+            "prompts.max_tokens or traces.max_new_tokens, or see the server's log."
+        )
 
 
 def _copy_logged(answers: Mapping[str, Ints], store: TraceStore) -> None:
@@ -97,14 +111,8 @@ def _make_generator(config: Config) -> Callable[[Prompts], dict[str, Generated]]
     )
 
 
-def _served_model(config: Config) -> str:
-    return (config.traces.server and config.traces.server.model) or config.target.model
-
-
 def _ask_server(config: Config, prompts: Prompts, store: TraceStore, advance: Advance) -> None:
-    assert config.traces.server is not None
-    tokenizer, most = target_tokenizer(config.target), config.traces.max_new_tokens
-    server = Server(config.traces.server, _served_model(config), tokenizer, most)
+    server, refusals = Server(config), count(1)
     unsaved: dict[str, Generated] = {}
     saved_at = time.monotonic()
 
@@ -117,8 +125,17 @@ def _ask_server(config: Config, prompts: Prompts, store: TraceStore, advance: Ad
             shard, unsaved, saved_at = unsaved, {}, time.monotonic()
             store.add(shard)
 
+    def skip(key: str, refusal: str) -> None:
+        problem = f"{store.missing[key][0]}, a prompt of {len(prompts[key])} tokens: {refusal}"
+        if config.prompts.strict:
+            raise HVDError(f"{problem} (prompts.strict is on).")
+        if next(refusals) <= _REFUSALS_NAMED:
+            note(f"Skipped {problem}")
+        advance(1)
+
     try:
-        asyncio.run(server.complete_all(((k, ids.tolist()) for k, ids in prompts.items()), take))
+        waiting = ((key, ids.tolist()) for key, ids in prompts.items())
+        asyncio.run(server.complete_all(waiting, take, skip))
     finally:
         if unsaved:
             store.add(unsaved)

@@ -95,7 +95,7 @@ def train_predictor(config: Config, output: Path, folder: Path) -> None:
     epochs = Epochs(training, settings.batch_size or scaled, settings.seed)
     options = {"max_epochs": settings.epochs, "callbacks": [best], **settings.trainer}
     with (
-        make_trainer(config, folder, "predictor", options) as trainer,
+        make_trainer(config, output, folder, "predictor", options) as trainer,
         progress("train", count * settings.epochs) as epochs.advance,
     ):
         if not trainer.is_global_zero:
@@ -159,7 +159,7 @@ def _train_acceptance(
     module.steps, epochs = settings.epochs * -(-rows // size), Epochs(training, size, seed)
     options = {"max_epochs": settings.epochs, "enable_checkpointing": False}
     with (
-        make_trainer(config, folder, "acceptance", options, logs="acceptance") as trainer,
+        make_trainer(config, output, folder, "acceptance", options, logs="acceptance") as trainer,
         progress("train (acceptance)", rows * settings.epochs) as epochs.advance,
     ):
         trainer.fit(module, epochs, Epochs(validation, SCORING_BATCH))

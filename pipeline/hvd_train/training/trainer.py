@@ -21,13 +21,13 @@ from hvd_train.common.workers import is_extra_process
 
 @contextmanager
 def make_trainer(
-    config: Config, folder: Path, job: str, options: Mapping[str, Any], logs: str = ""
+    config: Config, output: Path, folder: Path, job: str, options: Mapping[str, Any], logs: str = ""
 ) -> Iterator[lightning.Trainer]:
-    """Logs go to `folder / logs`, and wandb's files to `wandb/` beside `folder`."""
+    """Logs go to `folder / logs`, and wandb's files to `output / "wandb"`."""
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
     loggers: list[Logger] = [CSVLogger(folder, name=logs, version="")]
-    if not is_extra_process() and (run := start_wandb(config, folder.parent, job)):
+    if not is_extra_process() and (run := start_wandb(config, output, job)):
         loggers.append(WandbLogger(experiment=run))
     defaults = {
         "logger": loggers,

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hvd.base.errors import HVDError
-from hvd.base.files import atomic_file
+from hvd.base.files import atomic_file, is_sealed, seal
 from hvd.drafters.eagle3.config import FORMAT_KEY, FORMAT_VERSION, HeadConfig, default_layers
 from hvd.targets.model import Model
 from hvd_train.common.config import Config
@@ -45,6 +45,7 @@ class _Epochs(lightning.Callback):
     def on_train_epoch_end(self, trainer: lightning.Trainer, module: Any) -> None:
         with atomic_file(self._checkpoint) as partial:
             trainer.save_checkpoint(partial)
+            seal(partial)
         accuracy = trainer.callback_metrics["held_out_accuracy"]
         note(
             f"drafter: epoch {trainer.current_epoch + 1}, first guess right {accuracy:.1%} held out"
@@ -102,6 +103,9 @@ def train_head(config: Config, output: Path, folder: Path, checkpoint: Path) -> 
     module = HeadTraining(head, settings, features, frozen)
     batches = Batches(training, settings.batch_tokens, settings.seed)
     note(f"drafter: {batches.tokens} training tokens, a vocabulary of {len(ids)}")
+    resume = checkpoint if is_sealed(checkpoint) else None
+    if checkpoint.exists() and not resume:
+        note(f"drafter: {checkpoint} is damaged, so training starts again")
     with progress("drafter", settings.epochs * len(batches)) as advance:
         options = {
             "max_epochs": settings.epochs,
@@ -110,9 +114,8 @@ def train_head(config: Config, output: Path, folder: Path, checkpoint: Path) -> 
             "inference_mode": False,
             "log_every_n_steps": min(20, len(batches)),
         }
-        with make_trainer(config, folder, "drafter", options) as trainer:
+        with make_trainer(config, output, folder, "drafter", options) as trainer:
             batches.epoch = lambda: trainer.current_epoch
-            resume = checkpoint if checkpoint.exists() else None
             checks = Batches(held_out, settings.batch_tokens, 0)
             trainer.fit(module, batches, checks, ckpt_path=resume, weights_only=True)
     weights = module.published_weights()
