@@ -60,7 +60,11 @@ def estimate(config: Config, output: Path) -> None:
         raise HVDError("--estimate takes the logged responses; remove traces.source.")
     preflight(config, needs_hub_data=False, needs_weights=False)
     reading = [
-        replace(prompts.STAGE, run=partial(prompts.run, needs_every_split=False)),
+        replace(
+            prompts.STAGE,
+            settings=lambda config: [prompts.settings(config), "estimate"],
+            run=partial(prompts.run, needs_every_split=False),
+        ),
         traces.STAGE,
     ]
     try:

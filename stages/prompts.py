@@ -29,12 +29,18 @@ def settings(config: Config) -> object:
     return [config.prompts, contents, tokenizer, prompt_limit(config), config.is_logged]
 
 
-def run(config: Config, output: Path, folder: Path, only_split: Split | None = None) -> None:
+def run(
+    config: Config,
+    output: Path,
+    folder: Path,
+    only_split: Split | None = None,
+    needs_every_split: bool = True,
+) -> None:
     files = [file.resolve() for file in _files(config)]
     for file in files:
         if file.is_relative_to((output / "prompts").resolve()):
             raise HVDError(f"{file} lies in a folder that this stage replaces; move it.")
-    write_prompts(config, folder, only_split)
+    write_prompts(config, folder, only_split, needs_every_split)
     # dvc.yaml cannot list the files that a config names. DVC sees edits through these links.
     links = output / INTERNAL / "prompt-files"
     links.mkdir(exist_ok=True)

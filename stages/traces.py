@@ -8,7 +8,7 @@ from .stage import Stage
 
 
 def settings(config: Config) -> object:
-    return [trace_settings(config), config.prompts.strict]
+    return [trace_settings(config), config.prompts.strict, config.traces.sample_tokens]
 
 
 STAGE = Stage(__name__, ("prompts",), settings, write_traces, in_place=TRACE_SHARD)

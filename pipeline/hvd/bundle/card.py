@@ -2,6 +2,7 @@
 
 from pydantic import BaseModel, ValidationError
 
+from hvd.base.errors import printable
 from hvd.base.settings import first_problem
 from hvd.bundle.manifest import OWN_HEAD, Bundle, Manifest
 

@@ -66,7 +66,7 @@ def read_traces(output: Path) -> list[Trace]:
         cut = (reason == "length" for reason in table["finish_reason"].to_pylist())
         results = zip(arrays(table["output_ids"]), cut, strict=True)
         found.update(zip(table["id"].to_pylist(), results, strict=True))
-    return [Trace(it, *found[it.id]) for it in only_requests(read_requests(output), found)]
+    return [Trace(it, *found[it.id]) for it in only_requests(stream_requests(output), found)]
 
 
 def only_requests(requests: Iterable[PromptRow], ids: Container[str]) -> Iterator[PromptRow]:

@@ -9,8 +9,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from hvd.base.errors import printable
 from hvd_train.evaluate.estimate.wording import answer_table, explanation, with_interval
 from hvd_train.evaluate.scores import Metrics
+from hvd_train.prompts.summary import SUMMARY_FILE
 
 _COLUMNS = {
     "threshold": ("tau", "{:g}"),

@@ -14,7 +14,7 @@ _ROUNDS, _LEAST_TOKENS = 3, 24
 def ends_in_loop(output: ArrayLike) -> bool:
     """In three or more rounds of one block, over 24 tokens at least."""
     backwards = np.asarray(output)[-2::-1]  # the last may be an end token
-    for period in 1 + np.flatnonzero(backwards[1:] == backwards[:1]):
+    for period in map(int, 1 + np.flatnonzero(backwards[1:] == backwards[:1])):
         span = max(_ROUNDS * period, _LEAST_TOKENS)
         if span <= len(backwards) and (backwards[period:span] == backwards[: span - period]).all():
             return True

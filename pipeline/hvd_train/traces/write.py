@@ -13,11 +13,12 @@ from hvd.base.files import digest
 from hvd.cache.automaton import Ints
 from hvd.targets.model import Model
 from hvd_train.common.config import Config
-from hvd_train.common.corpus import PromptRow, read_requests, whole_prompts
+from hvd_train.common.corpus import PromptRow, whole_prompts
 from hvd_train.common.progress import Advance, note, progress
 from hvd_train.common.target import model_identity, stock_model, target_config
 from hvd_train.common.workers import run_tasks
 from hvd_train.traces.generation import BatchGenerator, Generated, batches
+from hvd_train.traces.sample import sampled_requests
 from hvd_train.traces.server import Server
 from hvd_train.traces.store import TraceStore
 
@@ -46,7 +47,7 @@ def trace_settings(config: Config) -> object:
 
 
 def write_traces(config: Config, output: Path, folder: Path) -> None:
-    requests = read_requests(output)
+    requests = sampled_requests(config, output)
     settings = digest(trace_settings(config)).encode()
     keys = {
         request.id: hashlib.sha256(
