@@ -9,7 +9,7 @@ export DVC_NO_ANALYTICS := 1
 .PHONY: run test test-vllm install
 
 run: install
-	$(BIN)/dvc repro
+	$(BIN)/hvd-train --params params.yaml
 
 test: install
 	$(BIN)/ruff check .

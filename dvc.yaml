@@ -84,7 +84,7 @@ stages:
       - pipeline/hvd_train/simulation/cursor.py
     params:
       - configs/${config}.yaml: [cache, replay, export.warm_cache]
-      - params.yaml:
+      - params.yaml: [cache, replay, export.warm_cache]
     outs:
       - artifacts/${config}/replay: {persist: true}
       - artifacts/${config}/.hvd/replay.json: {persist: true}
@@ -104,6 +104,7 @@ stages:
       - pipeline/hvd_train/training
     params:
       - configs/${config}.yaml: [train]
+      # All of it: for a key that no earlier stage watches, hvd-train reruns what is stale.
       - params.yaml:
     outs:
       - artifacts/${config}/train: {persist: true}
@@ -159,7 +160,9 @@ stages:
       - pipeline/hvd/targets
       - pipeline/hvd_train/common
       - pipeline/hvd_train/evaluate
+      - pipeline/hvd_train/export/previous.py
       - pipeline/hvd_train/export/tuning.py
+      - pipeline/hvd_train/replay/warm_cache.py
       - pipeline/hvd_train/simulation
       - pipeline/hvd_train/traces
       - pipeline/hvd_train/training
@@ -192,7 +195,10 @@ stages:
       - pipeline/hvd/targets
       - pipeline/hvd_train/common
       - pipeline/hvd_train/evaluate
+      - pipeline/hvd_train/export/previous.py
       - pipeline/hvd_train/export/tuning.py
+      - pipeline/hvd_train/prompts/summary.py
+      - pipeline/hvd_train/replay/warm_cache.py
       - pipeline/hvd_train/report
       - pipeline/hvd_train/simulation
       - pipeline/hvd_train/traces

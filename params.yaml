@@ -1,4 +1,4 @@
-# The file in configs/ that `dvc repro` runs.
+# The file in configs/ that `make run` and `dvc repro` run.
 config: demo
 
 # For `dvc exp run -S train.learning_rate=0.003`. A null leaves the config's own value.

@@ -50,7 +50,7 @@ def main(
         typer.Option(min=1, help="Only show so many requests, as the model sees them."),
     ] = None,
     params: Annotated[
-        Path | None, typer.Option(help="A YAML file of overrides, such as DVC's params.yaml.")
+        Path | None, typer.Option(help="DVC's params.yaml, which names a config and overrides it.")
     ] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check the setup, and estimate each stage's cost.")
@@ -72,6 +72,8 @@ def main(
                 "--estimate does not go with --evaluate, --prompts or --stage; drop one."
             )
         overrides = [*(read_overrides(params) if params else ()), *(overrides or ())]
+        if params and not config and (named := read_sections(params).get("config")):
+            config = Path(str(named))
         if estimate:
             sections = read_sections(find_config(config)) if config else ESTIMATE
             prompts, name = estimate, f"estimate-{estimate.absolute().stem}"

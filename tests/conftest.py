@@ -16,6 +16,7 @@ from hvd import Predictor
 from hvd.allocation.costs import PassCosts
 from hvd.base.files import cache_folder
 from hvd.engine import runtime
+from hvd_train.evaluate import timing
 from runs import hvd_train, write_config
 from tiny import save_tiny
 
@@ -32,6 +33,14 @@ def own_cache_folder(tmp_path_factory):
         patch.setenv("NUMBA_CACHE_DIR", os.environ.get("NUMBA_CACHE_DIR") or str(cache_folder()))
         patch.setenv("HF_HOME", huggingface_hub.constants.HF_HOME)
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quiet_machine():
+    """Tests run side by side, and what they find must not hang on that."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(timing, "disturbed", lambda runs: [])
         yield
 
 

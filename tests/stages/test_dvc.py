@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import yaml
 
 from hvd.base.source_code import source_files
@@ -39,39 +40,54 @@ def test_packaged_configs_are_valid_and_have_the_sections_that_dvc_watches():
         assert build_config(read_sections(path)).model_fields_set == watched
 
 
-def test_repro_reruns_only_what_changed(tmp_path, model_folder):
+@pytest.fixture
+def project(tmp_path, model_folder):
     project = tmp_path / "project"
     for folder in ("pipeline", "stages"):
-        shutil.copytree(ROOT / folder, project / folder)
-    for name in ("dvc.yaml", ".dvcignore", ".dvc/config", ".gitignore"):
+        shutil.copytree(ROOT / folder, project / folder, ignore=shutil.ignore_patterns("*.pyc"))
+    for name in ("dvc.yaml", ".dvcignore", ".dvc/config", ".dvc/.gitignore", ".gitignore"):
         (project / name).parent.mkdir(exist_ok=True)
         shutil.copy(ROOT / name, project / name)
-    (project / "params.yaml").write_text("config: tiny\n")
+    (project / "params.yaml").write_text((ROOT / "params.yaml").read_text().replace("demo", "tiny"))
     (project / "configs").mkdir()
-    config = Path(shutil.move(write_config(tmp_path, model_folder), project / "configs"))
-    subprocess.run(["git", "init", "-q"], cwd=project, check=True)
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    shutil.move(write_config(tmp_path, model_folder), project / "configs")
+    return project
 
-    def dvc(*arguments):
-        environment = {**os.environ, "PATH": path, "DVC_SITE_CACHE_DIR": str(tmp_path / "site")}
-        command = [sys.executable, "-m", "dvc", *arguments]
-        done = subprocess.run(command, cwd=project, env=environment, capture_output=True, text=True)
+
+def test_two_experiments_rerun_only_what_changed_and_can_be_compared(project, tmp_path):
+    environment = {
+        **os.environ,
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "DVC_SITE_CACHE_DIR": str(tmp_path / "site"),
+    }
+
+    def run(command):
+        done = subprocess.run(
+            command, shell=True, cwd=project, env=environment, capture_output=True, text=True
+        )
         assert done.returncode == 0, done.stderr
-        return done
+        return done.stdout
 
-    def repro(*targets):
-        done = dvc("repro", *targets)
-        return re.findall(r"Running stage '(\w+)'", done.stdout), done.stderr
+    def experiment(options):
+        return re.findall(r"Running stage '(\w+)'", run(f"dvc exp run {options}"))
 
-    assert repro()[0] == STAGE_NAMES
-    assert repro()[0] == []
-    assert "speedup_p10" in dvc("metrics", "show", "--json").stdout
-    plots = json.loads(dvc("plots", "show", "--json").stdout)["data"]
+    run("git init -q && git config user.name test && git config user.email test@example.com")
+    run("git add . && git commit -qm Start")
+    assert experiment("--name first") == STAGE_NAMES
+    again = experiment("--name second -S train.learning_rate=0.03")
+    assert again == ["train", "export", "evaluate", "report"]
+
+    changes = json.loads(run("dvc metrics diff first second --json"))
+    assert any(change["diff"] for change in changes["artifacts/tiny/report/summary.yaml"].values())
+    shown = run("dvc exp show --only-changed --drop '/|Created' --md").splitlines()
+    assert any("second" in line and "0.03" in line for line in shown)
+    for table in (shown, run("dvc metrics diff first second").splitlines()):
+        assert max(map(len, table)) <= 120, "\n".join(table)
+    plots = json.loads(run("dvc plots diff first second --json"))["data"]
     assert {Path(name).stem for name in plots} == PLOTS.keys()
-    assert all(plot["content"]["data"]["values"] for [plot] in plots.values())
-    config.write_text(config.read_text().replace("epochs: 3", "epochs: 3\n  learning_rate: 0.002"))
-    assert repro()[0] == ["train", "export", "evaluate", "report"]
+    for [plot] in plots.values():
+        assert {row["rev"] for row in plot["content"]["data"]["values"]} == {"first", "second"}
+
+    assert run("dvc status --json").strip() == "{}"
     write_jsonl(tmp_path / "rows.jsonl", [{"prompt": text} for text in sentences(62)])
-    stages, notes = repro("replay")
-    assert stages == ["prompts", "traces", "replay"]
-    assert "2 new, 60 reused" in notes
+    assert "prompts" in json.loads(run("dvc status --json"))

@@ -90,8 +90,8 @@ def _data(data: TrainingData | None, manifest: Manifest) -> str | None:
         return None
     source = _SOURCES.get(str(manifest.training.get("traces", {}).get("source")), "unknown")
     return (
-        f"{data.calls:,} calls in {data.sessions:,} sessions, with {data.output_tokens:,} tokens of "
-        f"{source} output; workloads: {', '.join(data.workloads)}"
+        f"{data.calls:,} calls in {data.sessions:,} sessions, with {data.output_tokens:,} tokens "
+        f"of {source} output; workloads: {', '.join(data.workloads)}"
         + (" (synthetic, wholly or in part)" if data.synthetic else "")
     )
 

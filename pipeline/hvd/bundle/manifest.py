@@ -163,7 +163,7 @@ class Bundle:
 
 
 def _download(name: str) -> Path:
-    """The manifest comes first, so that a model's id given by mistake does not fetch its weights."""
+    """The manifest comes first, so that a model's id given by mistake fetches no weights."""
     try:
         commit = Path(huggingface_hub.hf_hub_download(name, MANIFEST)).parent.name
         wanted = ["*.json", "*.safetensors"]

@@ -62,8 +62,8 @@ def remarks(metrics: Metrics) -> list[str]:
     if compared := metrics.get("baseline"):
         old, new = (compared[name]["cycles_per_1k"] for name in ("old", "new"))
         found.append(
-            f"On the same {compared['calls']} test calls, the old bundle takes {old:.0f} cycles per "
-            f"1K tokens and the new one {new:.0f}. The new one's estimated speed is "
+            f"On the same {compared['calls']} test calls, the old bundle takes {old:.0f} cycles "
+            f"per 1K tokens and the new one {new:.0f}. The new one's estimated speed is "
             f"{with_interval(compared, 'speedup', 'x')} the old one's."
         )
     return found
@@ -74,7 +74,7 @@ def _what_was_read(read: Metrics) -> str:
     skipped = "; ".join(f"{rows:,} ({reason})" for reason, rows in read["skipped"].items())
     lines = [
         f"Calls read: {read['calls']:,} ({formats}). Sessions: {read['sessions']:,}.",
-        f"Tokens: {read['prompt_tokens']:,} in prompts, {read['output_tokens']:,} in logged outputs.",
+        f"Tokens: {read['prompt_tokens']:,} in prompts, {read['output_tokens']:,} in outputs.",
         f"Skipped: {skipped or 'nothing'}.",
     ]
     if images := read["images"]:

@@ -115,6 +115,21 @@ def test_drifted_traffic_scores_worse_and_the_bundle_stays(from_logs, tmp_path):
     assert folder_digest(bundle) == before
 
 
+def test_retraining_sets_the_new_bundle_beside_the_old_on_the_new_traffic(from_logs, tmp_path):
+    output = shutil.copytree(from_logs[1], tmp_path / "out", symlinks=True)
+    assert "baseline" not in metrics_of(output)
+    new = write_jsonl(tmp_path / "new.jsonl", log_rows(50, 1, "Nein, das geht leider nicht: {}"))
+    result = hvd_train(from_logs[0], output, LOGGED, "--prompts", new)
+    compared = metrics_of(output)["baseline"]
+    assert compared["old"]["cycles_per_1k"] > 1.2 * compared["new"]["cycles_per_1k"]
+    assert compared["speedup"] > 1.2
+    assert "the old bundle takes" in result.stdout
+
+    named = [LOGGED, "--prompts", new, f"evaluate.baseline={output / 'export'}"]
+    hvd_train(from_logs[0], output, *named, "--stage", "evaluate")
+    assert metrics_of(output)["baseline"]["speedup"] == 1
+
+
 def test_a_bundle_is_timed_on_new_prompts(finished, output, tmp_path):
     new = write_jsonl(tmp_path / "new.jsonl", [{"prompt": text} for text in sentences(2, 5)])
     arguments = ["--evaluate", output / "export", "--prompts", new]

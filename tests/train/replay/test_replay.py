@@ -85,7 +85,8 @@ def test_simulation_counts_cycles_and_prices_drafts_of_any_length():
     simulator = Simulator(
         SuffixCache(settings), Successors.empty(8), PassCosts.linear(0.25), fallback
     )
-    rule = PaperRule(lambda lookup: len(lookup.draft), 100, drafter="fallback")
+    rule = PaperRule(lambda lookup: lookup.draft[0] == 100, 1, drafter="fallback")
+    cost = (1 + 0.25 * 100) + (1 + 0.25 * 2 + 0.5)
     assert simulator.run({"rule": rule}, [copy])["rule"] == [
-        Tally(103, cycles=2, cache_cycles=1, cost=(1 + 25) + (1 + 0.5 + 0.5), cache=100, drafter=1)
+        Tally(103, cycles=2, cache_cycles=1, cost=cost, cache=100, drafter=1, drafted=102)
     ]

@@ -39,7 +39,7 @@ def explanation(metrics: Metrics) -> list[str]:
     return [
         "Brackets are 90% intervals over sessions. A speed-up is that of whole requests, against "
         "no speculation.",
-        f"The prompt's share of a request's time, without speculation: {', '.join(shares)} at once.",
+        f"The prompt's share of a request's time with no speculation: {', '.join(shares)} at once.",
         f"Assumed costs, in passes over one token: {costs['token']:g} for each further token of a "
         f"draft or a prompt, {1000 * costs['context_token']:.2g} for reading 1,000 tokens of "
         f"context, and {costs['proposer']:g} for HVD's own work on a request in a step. Prefix "

@@ -1,0 +1,193 @@
+"""Checks `hvd-train --estimate` against real servers. Run it in `.venv-vllm`; it resumes.
+
+vLLM with `suffix` serves conversations and logs them. The estimate sees those logs alone. Then
+`hvd serve` answers the test sessions again, with the bundle that the estimate trained.
+"""
+
+import argparse
+import json
+import os
+import random
+import signal
+import statistics
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+from hvd_train.common.files import write_json
+from hvd_train.simulation.loops import ends_in_loop
+from interleaving import print_table
+
+BIN = Path(sys.executable).parent
+LOCAL = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+VLLM_OPTIONS = "--enforce-eager --max-model-len 2048 --kv-cache-memory-bytes 1G --dtype float32"
+FOLLOW_UPS = [
+    "Add type hints to it.",
+    "Now add a docstring.",
+    "Explain what you changed.",
+    "Write a unit test for it.",
+    "Give the variables clearer names.",
+    "Raise ValueError on bad input.",
+    "What is its time complexity?",
+    "Make it shorter.",
+]
+
+
+class Server:
+    def __init__(self, client, options):
+        self.client, self.options = client, options
+
+    def steps(self):
+        families = text_string_to_metric_families(self.client.get("/metrics").text)
+        samples = (sample for family in families for sample in family.samples)
+        return sum(it.value for it in samples if it.name == "vllm:iteration_tokens_total_count")
+
+    def post(self, route, **body):
+        body |= {"model": self.options.model, "temperature": 0, "return_token_ids": True}
+        return self.client.post(route, json=body).raise_for_status().json()
+
+    def converse(self, questions):
+        """A row for each call. Its steps are true only if no other call runs beside it."""
+        messages, calls = [], []
+        for question in questions:
+            messages, before = [*messages, {"role": "user", "content": question}], self.steps()
+            limit = self.options.max_tokens
+            reply = self.post("/v1/chat/completions", messages=messages, max_tokens=limit)
+            steps = self.steps() - before
+            calls.append({"request": {"messages": messages}, "response": reply, "steps": steps})
+            answer = reply["choices"][0]["message"]["content"]
+            messages = [*messages, {"role": "assistant", "content": answer}]
+        return calls
+
+    def token_cost(self, tokens=16, rounds=40):
+        """What one more token adds to a step, from prompts too new and short to be cached."""
+        rng = random.Random(0)
+
+        def seconds(length):
+            started, prompt = time.perf_counter(), rng.sample(range(100, 20_000), length)
+            self.post("/v1/completions", prompt=prompt, max_tokens=1)
+            return time.perf_counter() - started
+
+        ratios = [seconds(1 + tokens) / seconds(1) for _ in range(rounds)]
+        return (statistics.median(ratios) - 1) / tokens
+
+
+@contextmanager
+def serving(options, program, *arguments):
+    address = ["--host", "127.0.0.1", "--port", str(options.port)]
+    with (options.output / f"{program}.log").open("w") as log:
+        process = subprocess.Popen(
+            [BIN / program, "serve", *arguments, *options.vllm.split(), *address],
+            env={**LOCAL, **os.environ, "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"},
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+    try:
+        with httpx.Client(base_url=f"http://127.0.0.1:{options.port}", timeout=None) as client:
+            while process.poll() is None:
+                with suppress(httpx.HTTPError):
+                    client.get("/health").raise_for_status()
+                    break
+                time.sleep(1)
+            else:
+                sys.exit(f"The server did not start; see {log.name}.")
+            yield Server(client, options)
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def sessions(options):
+    rng, rows = random.Random(0), map(json.loads, options.editeval.read_text().splitlines())
+    tasks = [f"{row['instruction']}\n\n```python\n{row['input']}\n```" for row in rows]
+    chosen = rng.sample(tasks, options.earlier + options.test)
+    return [[task, *rng.sample(FOLLOW_UPS, 2)] for task in chosen]
+
+
+def serve_suffix(options, earlier, test):
+    with serving(
+        options, "vllm", options.model, "--speculative-config", '{"method":"suffix"}'
+    ) as it:
+        with ThreadPoolExecutor(16) as pool:
+            served = list(pool.map(it.converse, earlier))
+        return {"sessions": [*served, *map(it.converse, test)], "token_cost": it.token_cost()}
+
+
+def estimate(options, served):
+    logs, calls = options.output / "calls.jsonl", sum(served["sessions"], [])
+    logs.write_text("".join(json.dumps(call) + "\n" for call in calls))
+    settings = [
+        f"target.model={options.model}",
+        f"export.costs.token={served['token_cost']:.4f}",
+        f"prompts.test_share={options.test / (options.earlier + options.test)}",
+    ]
+    command = [options.hvd_train, "--estimate", logs, "--output", options.output / "estimate"]
+    subprocess.run([*command, *settings], check=True)
+    return json.loads((options.output / "estimate/evaluate/metrics.json").read_text())
+
+
+def serve_hvd(options, test):
+    with serving(options, "hvd", "--bundle", options.output / "estimate/export") as server:
+        return {"sessions": list(map(server.converse, test))}
+
+
+def kept(path, make):
+    if not path.exists():
+        write_json(path, make())
+    return json.loads(path.read_text())
+
+
+def outputs(served):
+    return [call["response"]["choices"][0]["token_ids"] for call in sum(served, [])]
+
+
+def tokens_per_step(served):
+    """Without the outputs that loop, as in the estimate."""
+    calls = zip(outputs(served), sum(served, []), strict=True)
+    counts = [(len(ids), call["steps"]) for ids, call in calls if not ends_in_loop(ids)]
+    tokens, steps = map(sum, zip(*counts, strict=True))
+    return tokens / steps
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("editeval", type=Path, help="edit_eval.jsonl, for each first message")
+    parser.add_argument("--output", type=Path, default=Path("artifacts/estimate_check"))
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--earlier", type=int, default=60, help="sessions to train on")
+    parser.add_argument("--test", type=int, default=30, help="sessions to measure")
+    parser.add_argument("--max-tokens", type=int, default=80)
+    parser.add_argument("--port", type=int, default=8765)
+    parser.add_argument("--vllm", default=VLLM_OPTIONS, help="options for both servers")
+    parser.add_argument("--hvd-train", default=BIN / "hvd-train", help="that command's path")
+    options = parser.parse_args()
+    options.output.mkdir(parents=True, exist_ok=True)
+
+    questions = sessions(options)
+    earlier, test = questions[: options.earlier], questions[options.earlier :]
+    suffix = kept(options.output / "suffix.json", lambda: serve_suffix(options, earlier, test))
+    metrics = estimate(options, suffix)
+    hvd = kept(options.output / "hvd.json", lambda: serve_hvd(options, test))
+
+    measured, rows = {"hvd": hvd["sessions"], "vllm_suffix": suffix["sessions"][len(earlier) :]}, []
+    for name, served in measured.items():
+        truth, figures = tokens_per_step(served), metrics["serving"][name]
+        value, low, high = (figures[f"tokens_per_step{end}"] for end in ("", "_low", "_high"))
+        estimated = f"{value:.2f} ({low:.2f}-{high:.2f})"
+        rows.append([name, estimated, f"{truth:.2f}", f"{value / truth - 1:+.1%}"])
+    print_table(["tokens per step", "estimated", "measured", "error"], rows)
+    same = [a == b for a, b in zip(*map(outputs, measured.values()), strict=True)]
+    print(f"{sum(same)} of {len(same)} outputs are the same in both servers.")
+    print(f"One more token adds {suffix['token_cost']:.3f} to a step.")
+
+
+if __name__ == "__main__":
+    main()
