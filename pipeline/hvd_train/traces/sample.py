@@ -1,5 +1,6 @@
 """Chooses the calls that get traces, so that the later stages' work and memory are bounded."""
 
+import math
 from collections import defaultdict
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from hvd_train.common.corpus import PromptRow, read_requests, stream_requests
 from hvd_train.common.progress import note
 
 _PROMPT_TOKENS_PER_TOKEN = 20  # indexing a prompt costs far less than replaying an output
+_SHARES = {"train": 0.8, "validation": 0.08, "test": 0.12}  # scoring a token costs far more
 _LEAST_SESSIONS = 10  # in each split's sample, so that no long one fills it
 
 
@@ -26,12 +28,14 @@ def sampled_requests(config: Config, output: Path) -> list[PromptRow]:
         sizes[row.group] += size(row)
         splits[row.split] += size(row)
         places.setdefault(row.group, (row.time or 0, row.group, row.split))
-    if (share := budget / sum(splits.values())) >= 1:
+    budgets = {it: budget * share for it, share in _SHARES.items() if splits[it] > budget * share}
+    if not budgets:
         return read_requests(output)
-    left, allowed = {split: share * tokens for split, tokens in splits.items()}, {}
+    left, allowed = dict(budgets), dict.fromkeys(places, math.inf)
     for _, group, split in sorted(places.values(), reverse=True):
-        allowed[group] = min(sizes[group], left[split], share * splits[split] / _LEAST_SESSIONS)
-        left[split] -= allowed[group]
+        if split in budgets:
+            allowed[group] = min(sizes[group], left[split], budgets[split] / _LEAST_SESSIONS)
+            left[split] -= allowed[group]
     rows = []
     for row in stream_requests(output):
         if allowed[row.group] > 0:

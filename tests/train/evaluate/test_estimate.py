@@ -116,14 +116,24 @@ def test_a_full_batch_shares_the_weights_but_not_the_tokens():
 
 
 @pytest.mark.parametrize(
-    ("speedup", "over_suffix", "low", "pays"),
-    [(2, 1.3, 1.1, True), (2, 1.3, 0.9, None), (2, 1.01, 1.0, False), (1.02, 1.2, 1.1, False)],
+    ("speedup", "over_suffix", "error", "pays"),
+    [
+        (2, 1.3, 0.2, True),
+        (2, 1.3, 0.4, None),
+        (2, 1.01, 0.1, None),
+        (2, 1.01, 0.01, False),
+        (1.02, 1.2, 0.01, False),
+    ],
 )
-def test_hvd_pays_only_if_it_surely_beats_plain_serving_and_suffix(speedup, over_suffix, low, pays):
-    ours = {"speedup": speedup, "speedup_low": speedup, "over_suffix": over_suffix}
+def test_hvd_pays_only_if_it_surely_beats_plain_and_suffix(speedup, over_suffix, error, pays):
+    ours = {
+        name + end: value + side * error
+        for name, value in (("speedup", speedup), ("over_suffix", over_suffix))
+        for end, side in (("_low", -1), ("", 0), ("_high", 1))
+    }
     suffix = {"concurrency": {"1": {"speedup": speedup / over_suffix}}}
     serving = {
-        "hvd": {"trained": True, "concurrency": {"1": ours | {"over_suffix_low": low}}},
+        "hvd": {"trained": True, "concurrency": {"1": ours}},
         "vllm_suffix": suffix | {"longer_drafts": suffix},
     }
     assert verdict(serving)[0] is pays

@@ -17,9 +17,11 @@ def verdict(serving: dict[str, Any]) -> tuple[bool | None, str]:
     gains = [load for load, figures in ours.items() if _least_gain(figures) >= _WORTHWHILE]
     if sure := [load for load in gains if _least_gain(ours[load], "_low") > 1]:
         return True, f"HVD should pay, and beat vLLM's suffix, at a concurrency of {_and(sure)}."
-    if gains:
-        loads = _and(gains)
-        return None, f"HVD may beat suffix at a concurrency of {loads}; more sessions would tell."
+    if open_ := [load for load in ours if _least_gain(ours[load], "_high") >= _WORTHWHILE] or gains:
+        return None, (
+            f"Drafting pays. Whether HVD beats vLLM's suffix at a concurrency of {_and(open_)} is "
+            "too close to call; more sessions would tell."
+        )
     return False, "HVD will not pay here. Drafting does, but vLLM's own suffix gains about as much."
 
 
