@@ -15,6 +15,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 
 import httpx
@@ -122,7 +123,7 @@ def serve_suffix(options, earlier, test):
 
 
 def estimate(options, served):
-    logs, calls = options.output / "calls.jsonl", sum(served["sessions"], [])
+    logs, calls = options.output / "calls.jsonl", chain(*served["sessions"])
     logs.write_text("".join(json.dumps(call) + "\n" for call in calls))
     settings = [
         f"target.model={options.model}",
@@ -146,12 +147,12 @@ def kept(path, make):
 
 
 def outputs(served):
-    return [call["response"]["choices"][0]["token_ids"] for call in sum(served, [])]
+    return [call["response"]["choices"][0]["token_ids"] for call in chain(*served)]
 
 
 def tokens_per_step(served):
     """Without the outputs that loop, as in the estimate."""
-    calls = zip(outputs(served), sum(served, []), strict=True)
+    calls = zip(outputs(served), chain(*served), strict=True)
     counts = [(len(ids), call["steps"]) for ids, call in calls if not ends_in_loop(ids)]
     tokens, steps = map(sum, zip(*counts, strict=True))
     return tokens / steps

@@ -2,18 +2,10 @@
 
 import statistics
 
+from hvd_train.simulation.loops import ends_in_loop
 from interleaving import print_table, ratio
 
 OTHERS = ("greedy", "drafter", "suffix", "frequency_hybrid", "hvd", "hvd_tau6")
-
-
-def loops(tokens):
-    """Whether it ends in three or more rounds of one block, over 24 tokens at least."""
-    spans = ((period, max(3 * period, 24)) for period in range(1, len(tokens) // 3 + 1))
-    return any(
-        span <= len(tokens) and tokens[-span:-period] == tokens[-span + period :]
-        for period, span in spans
-    )
 
 
 def speed(records, name):
@@ -35,7 +27,7 @@ def print_methods(records, suffix=""):
     ]
     by_workload, looping = {}, []
     for record in records:
-        is_loop = loops(record["runs"]["greedy"]["tokens"])
+        is_loop = ends_in_loop(record["runs"]["greedy"]["tokens"])
         (looping if is_loop else by_workload.setdefault(record["workload"], [])).append(record)
     means = {
         name: statistics.geometric_mean(speed(some, name) for some in by_workload.values())
@@ -65,7 +57,7 @@ def print_peers(records):
     for name in dict.fromkeys(name for record in records for name in record["runs"]):
         some = [record for record in records if name in record["runs"]]
         same = sum(r["runs"][name]["tokens"] == r["runs"]["hvd_tree"]["tokens"] for r in some)
-        looping = sum(loops(record["runs"]["greedy"]["tokens"]) for record in some)
+        looping = sum(ends_in_loop(record["runs"]["greedy"]["tokens"]) for record in some)
         speeds = (f"{speed(some, each):.1f}" for each in (name, "hvd_tree"))
         rows.append((name, len(some), looping, *speeds, lead(some, "hvd_tree", name), same))
     titles = ["peer", "prompts", "loops", "tokens/s", "hvd_tree's", "its lead", "same output"]

@@ -145,7 +145,7 @@ class Costs(Settings):
 
     token: NonNegativeFloat
     drafter: NonNegativeFloat = 0.0
-    proposer: NonNegativeFloat = 0.03  # HVD's own work in a server, for each request and step
+    proposer: NonNegativeFloat = 0.05  # HVD's own work in a server, for each request and step
 
 
 ASSUMED_COSTS = Costs(token=0.002)  # a GPU's; without weights nothing can be timed
