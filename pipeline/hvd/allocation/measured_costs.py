@@ -7,10 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from pydantic import ValidationError
 
 from hvd.allocation.costs import PassCosts
-from hvd.base.files import atomic_file, cache_folder, digest
+from hvd.base.files import SEAL_BYTES, atomic_file, cache_folder, digest, is_sealed, seal
 from hvd.base.machine import describe_machine
 from hvd.base.settings import LARGEST_TREE
 from hvd.base.source_code import code_digest
@@ -31,12 +30,13 @@ _LEAST_ROUNDS, _MOST_ROUNDS, _ENOUGH_SECONDS = 2, 7, 5.0
 
 def pass_costs(model: Model) -> PassCosts:
     path = _kept_path(model)
-    with suppress(OSError, ValidationError):
-        return PassCosts.model_validate_json(path.read_bytes())
+    if is_sealed(path):
+        return PassCosts.model_validate_json(path.read_bytes()[:-SEAL_BYTES])
     costs = measure_costs(model)
     # A read-only home only means measuring again.
     with suppress(OSError), atomic_file(path, shared=True) as partial:
         partial.write_text(costs.model_dump_json())
+        seal(partial)
     return costs
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from pydantic_core import to_jsonable_python
 
-_SEAL_BYTES = 32
+SEAL_BYTES = 32
 
 
 @contextmanager
@@ -51,7 +51,7 @@ def file_digest(path: Path) -> str:
 
 
 def seal(path: Path) -> None:
-    """Appends a checksum, for formats that have none and ignore what follows their end."""
+    """Appends a checksum, for formats that have none."""
     checksum = bytes.fromhex(file_digest(path))
     with path.open("ab") as file:
         file.write(checksum)
@@ -64,7 +64,7 @@ def is_sealed(path: Path) -> bool:
         path.open("rb") as file,
         mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
     ):
-        return hashlib.sha256(memoryview(data)[:-_SEAL_BYTES]).digest() == data[-_SEAL_BYTES:]
+        return hashlib.sha256(memoryview(data)[:-SEAL_BYTES]).digest() == data[-SEAL_BYTES:]
     return False
 
 
