@@ -2,8 +2,10 @@
 
 import json
 import random
+import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import numpy as np
 import polars as pl
@@ -53,6 +55,23 @@ def hvd_train(config, output, *arguments, succeeds=True):
     result = CliRunner().invoke(train_app, list(map(str, arguments)), catch_exceptions=False)
     assert (result.exit_code == 0) == succeeds, result.output
     return result
+
+
+@contextmanager
+def catching_signals(monkeypatch):
+    """A background job ignores Ctrl-C, and a command that is slow to stop would end the tests."""
+    monkeypatch.setattr("hvd.base.commands._SECONDS_TO_TIDY_UP", 600)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+def flip_bit(path, at):
+    data = bytearray(path.read_bytes())
+    data[at] ^= 1
+    path.write_bytes(data)
 
 
 def run_torchscript(path, features, scratch):

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 
 from hvd import Decoder
@@ -52,6 +53,20 @@ def test_its_tables_open_and_its_traces_are_reused(released):
     result = hvd_train("tiny.yaml", output, "report.compare=[out/evaluate/metrics.json]")
     assert "0 new, 24 reused" in result.stderr
     assert all(table(output, stage).equals(rows) for stage, rows in before.items())
+    assert not (output / "set-aside").exists()
+
+
+def test_its_damaged_traces_are_made_again_and_files_added_to_it_stay(released):
+    """Its stamps list no files, and its tables have no checksums."""
+    output, before = Path("out"), table(Path("out"), "traces")["output_ids"]
+    rows = pq.read_table(shard := next(output.glob("traces/*")))
+    outputs = rows["output_ids"].combine_chunks()[::-1]
+    pq.write_table(rows.set_column(2, rows.field(2), outputs), shard)
+    for name in ("prompts/notes.txt", "replay/notes.json"):
+        (output / name).write_text("mine")
+    assert "24 new, 0 reused" in hvd_train("tiny.yaml", output, "--stage", "replay").stderr
+    assert table(output, "traces")["output_ids"].equals(before)
+    assert [path.read_text() for path in output.rglob("notes.*")] == ["mine", "mine"]
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from hvd.cache.features import FEATURE_NAMES, write_features
 from hvd_train.common.corpus import read_traces, sample_traces
 from hvd_train.common.files import folder_digest
 from hvd_train.evaluate import timing
+from hvd_train.simulation.loops import without_loops
 from runs import error_of, fresh_stages, hvd_train, metrics_of, sentences, table, write_jsonl
 from tiny import save_tiny
 
@@ -24,9 +25,10 @@ def test_a_run_writes_the_documented_metrics_and_prints_them(finished):
     records = [json.loads(path.read_text()) for path in finished.output.glob("evaluate/prompts/*")]
     traces = {trace.request.id: trace.output.tolist() for trace in read_traces(finished.output)}
     assert list(metrics["methods"]) == [*(name for name in METHODS if name != "sv"), "hvd_tau6"]
+    counted = without_loops(records, lambda record: traces[record["id"]])
     for name, row in metrics["methods"].items():
-        runs = [record["methods"][name] for record in records]
-        assert [run["token_ids"] for run in runs] == [traces[record["id"]] for record in records]
+        assert all(it["methods"][name]["token_ids"] == traces[it["id"]] for it in records)
+        runs = [record["methods"][name] for record in counted]
         tokens = sum(len(run["token_ids"]) for run in runs)
         cycles, seconds, accepted = (
             sum(run[key] for run in runs) for key in ("cycles", "seconds", "accepted")
@@ -134,13 +136,13 @@ def test_a_stage_runs_after_missing_or_changed_earlier_ones(finished, output):
     assert (output / weights).read_bytes() == (finished.output / weights).read_bytes()
 
 
-def test_evaluation_resumes_prompt_by_prompt(finished, output):
+def test_evaluation_times_only_the_prompt_whose_record_is_damaged(finished, output):
     first, *others = sorted((output / "evaluate" / "prompts").iterdir())
     times = [path.stat().st_mtime_ns for path in others]
     before = json.loads(first.read_text())["methods"]
-    first.unlink()
-    hvd_train(finished.config, output, "evaluate.prompts_per_workload=1")
-    hvd_train(finished.config, output, "evaluate.logit_margin=0.5")
+    first.write_text(first.read_text().replace('"cycles": ', '"cycles": 1'))
+    hvd_train(finished.config, output, "--stage", "evaluate", "evaluate.prompts_per_workload=1")
+    hvd_train(finished.config, output, "--stage", "evaluate", "evaluate.logit_margin=0.5")
     assert [path.stat().st_mtime_ns for path in others] == times
     # Alone, it meets the cache that it met among the others.
     after = json.loads(first.read_text())["methods"]
@@ -151,7 +153,7 @@ def test_evaluation_resumes_prompt_by_prompt(finished, output):
 def test_a_wrong_token_fails_the_evaluation(finished, tmp_path, monkeypatch, dtype, message):
     model = save_tiny(tmp_path / "model", initializer_range=0.3)
     options = [f"target.model={model}", f"target.dtype={dtype}", "train.threshold=1"]
-    hvd_train(finished.config, tmp_path / "out", *options)
+    hvd_train(finished.config, tmp_path / "out", "--stage", "evaluate", *options)
     honest = timing.run_request
 
     def faulty(engine, prompt, most, policy, memory):
@@ -170,7 +172,8 @@ def test_a_wrong_token_fails_the_evaluation(finished, tmp_path, monkeypatch, dty
 
 
 def test_a_draft_model_goes_into_the_bundle(finished, output, model_folder):
-    hvd_train(finished.config, output, f"drafter.model={model_folder}", "export.costs=null")
+    options = f"drafter.model={model_folder}", "export.costs=null"
+    hvd_train(finished.config, output, "--stage", "evaluate", *options)
     assert metrics_of(output)["methods"]["drafter"]["mean_accepted"] > 0.9
 
 
@@ -213,11 +216,34 @@ def test_a_bad_config_file_is_named(tmp_path, text, message):
     assert message in error_of(hvd_train(tmp_path / "bad.yaml", tmp_path, succeeds=False))
 
 
-def test_a_users_own_folder_is_never_replaced(finished, tmp_path):
-    (tmp_path / "prompts").mkdir()
-    mine = write_jsonl(tmp_path / "prompts" / "mine.jsonl", [{"prompt": s} for s in sentences(50)])
-    assert "another --output" in error_of(hvd_train(finished.config, tmp_path, succeeds=False))
-    assert mine.exists()
+def test_users_files_outlast_a_rerun_of_every_stage_through_linked_folders(
+    finished, output, tmp_path
+):
+    mine = []
+    for stage in STAGES:
+        (output / stage).symlink_to((output / stage).rename(tmp_path / f"disk-{stage}"))
+        mine += [tmp_path / f"disk-{stage}" / name for name in ("mine.parquet", "mine.json")]
+    mine.append(output / "evaluate" / "prompts" / "mine.json")
+    for path in mine:
+        path.write_text("mine")
+    assert fresh_stages(hvd_train(finished.config, output)) == STAGES
+    result = hvd_train(finished.config, output, "prompts.workloads.words.limit=50")
+    assert fresh_stages(result) == []
+    assert [path.read_text() for path in mine] == ["mine"] * len(mine)
+    assert all((output / stage).is_symlink() for stage in STAGES)
+    assert not (output / "set-aside").exists()
+    assert Predictor.load(output / "export").bundle.manifest.sha256.keys().isdisjoint({"mine.json"})
+
+
+def test_escape_codes_in_a_prompt_file_are_spelled_out(finished, tmp_path):
+    rows = [{"prompt": text} for text in sentences(40)] + [{"\x1b]0;title\x07": "x"}]
+    prompts = write_jsonl(tmp_path / "\x9b2J.jsonl", rows)
+    arguments = finished.config, tmp_path / "out", "--stage", "prompts", "--prompts", prompts
+    skipped = hvd_train(*arguments).stderr
+    refused = error_of(hvd_train(*arguments, "prompts.strict=true", succeeds=False))
+    for message in (skipped, refused):
+        assert message.replace("\n", "").isprintable()
+        assert r"\x9b2J" in message
 
 
 def test_a_stage_runs_again_when_its_code_changes(finished, output, monkeypatch):
@@ -237,6 +263,8 @@ def test_a_stage_runs_again_when_its_code_changes(finished, output, monkeypatch)
         result, has_old_timings = upgrade("allocation/growth.py")
         assert {"export", "evaluate"}.isdisjoint(fresh_stages(result))
         assert not has_old_timings
+        assert {"prompts", "traces", "replay", "train"} <= set(fresh_stages(result))
+        result, _ = upgrade("traces/generation.py")
         assert "0 new, 60 reused" in result.stderr
     finally:
         source_code.code_digest.cache_clear()

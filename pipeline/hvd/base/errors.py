@@ -9,6 +9,9 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u20
 class HVDError(ValueError):
     """Input that HVD cannot use. The message is one line: the cause, then the cure."""
 
+    def __str__(self) -> str:
+        return printable(super().__str__())  # it may quote a file, a bundle or a server
+
 
 def printable(text: str) -> str:
     """The text with whatever a terminal would obey spelled out, as Python writes it."""

@@ -1,5 +1,7 @@
 """Compiles the per-token code with numba, and keeps the machine code between runs."""
 
+# mypy: allow-untyped-calls
+
 import io
 import os
 from collections.abc import Callable, Iterator

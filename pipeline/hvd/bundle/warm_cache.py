@@ -100,8 +100,8 @@ def load_cache(path: str | Path, vocabulary: int, tokenizer: Any) -> WarmCache:
 
 def _checksum(arrays: dict[str, NDArray[Any]]) -> str:
     checksum = hashlib.sha256()
-    for name in _WARM_ARRAYS:
-        checksum.update(arrays[name].tobytes())
+    for name in sorted(arrays):
+        checksum.update(name.encode() + arrays[name].tobytes())
     return checksum.hexdigest()
 
 

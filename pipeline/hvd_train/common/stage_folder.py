@@ -1,8 +1,8 @@
 """A stage's folder, and which of its files are ours. No other file is ever deleted.
 
-A file is ours if its name and digest are in the stage's stamp or in its journal. The stamp describes
-the last finished run, and DVC restores it with the outputs. The journal lists all that any run has
-written, and is saved before the files are put in place.
+A file is ours if its name and digest are in the stage's stamp or in its journal. The stamp
+describes the last finished run, and DVC restores it with the outputs. The journal lists all that
+any run has written, and is saved before the files are put in place.
 """
 
 import os
@@ -64,10 +64,14 @@ class StageFolder:
 
     def check(self) -> None:
         """Refuses a folder that seems to be the user's own."""
-        if os.path.lexists(self.path) and not self.path.is_dir():
-            if self.path.is_symlink() and not self._real.exists() and self._real.parent.is_dir():
-                return
+        can_be_made = not os.path.lexists(self._real) and self._real.parent.is_dir()
+        if os.path.lexists(self.path) and not (self.path.is_dir() or can_be_made):
             raise HVDError(f"{self.path} is not a folder; move it, or choose another --output.")
+        if self.path.is_dir() and not self._in_place and os.path.ismount(self._real):
+            raise HVDError(
+                f"{self.path} is a mount point, which cannot be replaced in one step; link to a "
+                "folder inside that disk instead."
+            )
         names = self._visible()
         if self._in_place:  # an earlier release recorded these only once it had them all
             names = [name for name in names if not _NAMED_BY_DIGEST.fullmatch(name)]
@@ -92,6 +96,11 @@ class StageFolder:
             return False
         return all(self._digest_of(name) == expected for name, expected in files.items())
 
+    def is_altered(self, path: Path) -> bool:
+        """Whether a file differs from all that were written under its name."""
+        known = self._journal.files.get(path.name)
+        return bool(known and file_digest(path) not in known)
+
     def has_changed_somehow(self) -> bool:
         """A stamp of format 1 can tell that a file has changed, but not which."""
         stamp = self._stamp
@@ -104,11 +113,8 @@ class StageFolder:
         if self._in_place:
             self._real.mkdir(exist_ok=True)
             self.set_aside(self.path, [it for it in self._visible() if self._is_in_the_way(it)])
-            try:
-                yield self.path
-            finally:
-                files = self._digests(self.path, self._in_place)
-                self._add_to_journal(files)
+            yield self.path
+            self._add_to_journal(files := self._digests(self.path, self._in_place))
         else:
             partial = self.partial
             shutil.rmtree(partial, ignore_errors=True)
@@ -163,11 +169,10 @@ class StageFolder:
         return is_shard(self.path / name)
 
     def _is_in_the_way(self, name: str) -> bool:
-        if not self._is_read(name):
+        """The stage checks the files that it names by a digest, as it resumes from those."""
+        if not self._is_read(name) or _NAMED_BY_DIGEST.fullmatch(name):
             return False
-        if known := self._journal.files.get(name):
-            return self._digest_of(name) not in known
-        return not _NAMED_BY_DIGEST.fullmatch(name)  # a killed run leaves those unrecorded
+        return self._digest_of(name) not in self._journal.files.get(name, ())
 
     def _matches_wrote(self) -> bool:
         """With or without the files that a user has added."""

@@ -11,7 +11,7 @@ from typing import Self
 import torch
 from rich.console import Console
 
-from hvd.base.errors import HVDError
+from hvd.base.errors import HVDError, printable
 from hvd.requests.chat import Chat
 from hvd.targets.lean.linear import side_by_side
 from hvd.targets.loading import DTYPES, load_config, pick_device
@@ -179,7 +179,7 @@ def print_dry_run(config: Config) -> None:
     table.add_row("total", *map(_duration, totals))
     console = Console(markup=False, highlight=False, soft_wrap=True)
     console.print(
-        f"ESTIMATE for {target.model} on {device}: {data.requests:.0f} prompts of about "
+        f"ESTIMATE for {printable(target.model)} on {device}: {data.requests:.0f} prompts of about "
         f"{data.prompt_tokens:.0f} tokens, {data.timed:.0f} of them timed"
     )
     console.print(table)

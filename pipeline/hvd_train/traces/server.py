@@ -100,7 +100,7 @@ class Server:
             raise self._error(f"answered {response.status_code}", response.text, cure, response)
         try:
             generated = self._parse(response.json()["choices"][0])
-        except (AttributeError, LookupError, TypeError, ValueError) as error:
+        except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
             raise self._error("gave no completion", first_line(error), "check its url") from None
         if foreign := [it for it in generated.output_ids if not 0 <= it < self._vocabulary]:
             raise HVDError(

@@ -12,6 +12,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from hvd.base.errors import HVDError
 from hvd.base.files import digest
 from hvd_train.common.files import INTERNAL
 from hvd_train.common.stage_folder import StageFolder
@@ -54,7 +55,12 @@ class TraceStore:
 
     def add(self, traces: Mapping[str, Generated]) -> None:
         rows = [{**vars(trace), "key": key} for key, trace in traces.items()]
-        self._write_wanted(pa.Table.from_pylist(rows, TRACES.schema))
+        if self._has_foreign_ids(table := pa.Table.from_pylist(rows, TRACES.schema)):
+            raise HVDError(
+                f"An output has token ids beyond the {self._vocabulary} of target.model; give a "
+                "model whose tokenizer fits its config."
+            )
+        self._write_wanted(table)
 
     def _write_wanted(self, table: pa.Table) -> None:
         keys = table["key"].to_pylist()
@@ -81,11 +87,12 @@ class TraceStore:
             return None
         if table.schema != TRACES.schema or path.name != _shard_name(rows := _keyed_ids(table)):
             return None
-        for column in ("output_ids", "top_ids"):
-            bounds = pc.min_max(pc.list_flatten(table[column], recursive=True)).as_py()
-            if (bounds["min"] or 0) < 0 or (bounds["max"] or 0) >= self._vocabulary:
-                return None
-        return rows
+        return None if self._folder.is_altered(path) or self._has_foreign_ids(table) else rows
+
+    def _has_foreign_ids(self, table: pa.Table) -> bool:
+        columns = (pc.list_flatten(table[it], recursive=True) for it in ("output_ids", "top_ids"))
+        bounds = (it for column in columns for it in pc.min_max(column).as_py().values())
+        return any(it and not 0 <= it < self._vocabulary for it in bounds)
 
 
 def _trace_shards(folder: Path) -> list[Path]:

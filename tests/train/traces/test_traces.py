@@ -6,7 +6,7 @@ import torch
 from hvd.targets.model import Model
 from hvd_train.traces import generation
 from hvd_train.traces.generation import batches, generate_batch
-from runs import error_of, hvd_train, table, write_config
+from runs import error_of, flip_bit, hvd_train, sentences, table, write_config, write_jsonl
 from tiny import save_tiny, stock_greedy, tiny_model
 
 PROMPTS = [[7], [1, 2, 3], [9, 8, 7, 6, 5], [4] * 11, list(range(30))]
@@ -90,13 +90,53 @@ def test_stale_traces_are_not_reused_and_not_lost(tmp_path):
     assert "60 new, 0 reused" in traces()
 
 
-def test_a_newer_or_damaged_shard_is_named(finished, output):
-    path = next((output / "traces").glob("*.parquet"))
-    newer = pq.read_table(path).replace_schema_metadata({"hvd.format_version": "2"})
-    pq.write_table(newer, path)
+def rewrite(path, **labels):
+    """As a valid file, in which each prompt has another's output."""
+    rows = pq.read_table(path)
+    rows = rows.set_column(2, rows.field(2), rows["output_ids"].combine_chunks()[::-1])
+    pq.write_table(rows.replace_schema_metadata({"hvd.format_version": "1", **labels}), path)
+
+
+def flip_an_output_bit_after_a_kill(path):
+    """A killed run has recorded nothing of its shards."""
+    column = pq.ParquetFile(path).metadata.row_group(0).column(2)
+    flip_bit(path, column.dictionary_page_offset + column.total_compressed_size - 1)
+    for record in path.parents[1].glob(".hvd/traces*.json"):
+        record.unlink()
+
+
+@pytest.mark.parametrize(
+    "damage", [rewrite, flip_an_output_bit_after_a_kill, lambda path: path.write_bytes(b"")]
+)
+def test_a_damaged_shard_is_named_kept_and_made_again(finished, output, damage):
+    damage(path := max(output.glob("traces/*.parquet"), key=lambda it: it.stat().st_size))
+    damaged = path.read_bytes()
+    assert path.name in hvd_train(finished.config, output, "--stage", "traces").stderr
+    kept = ("id", "output_ids")
+    assert table(output, "traces")[kept].equals(table(finished.output, "traces")[kept])
+    assert (output / "set-aside" / "traces-1" / path.name).read_bytes() == damaged
+
+
+def test_a_retired_shard_is_checked_before_it_returns(finished, output):
+    hvd_train(finished.config, output, "--stage", "traces", "traces.max_new_tokens=1")
+    rewrite(max(output.glob(".hvd/retired-traces/*"), key=lambda it: it.stat().st_size))
+    hvd_train(finished.config, output, "--stage", "traces")
+    ours, theirs = (table(run, "traces")["output_ids"] for run in (output, finished.output))
+    assert ours.equals(theirs)
+
+
+def test_a_newer_shard_is_refused(finished, output):
+    rewrite(next(output.glob("traces/*.parquet")), **{"hvd.format_version": "2"})
     assert "upgrade hvd" in error_of(hvd_train(finished.config, output, succeeds=False))
-    path.write_bytes(b"damaged")
-    assert path.name in error_of(hvd_train(finished.config, output, succeeds=False))
+
+
+def test_logged_ids_outside_the_vocabulary_are_refused(tmp_path):
+    rows = [{"prompt": text, "completion": text} for text in sentences(40)]
+    model = save_tiny(tmp_path / "model", vocab_size=200, eos_token_id=None)
+    config = write_config(tmp_path, model, write_jsonl(tmp_path / "log.jsonl", rows))
+    result = hvd_train(config, tmp_path / "out", "traces.source=logged", succeeds=False)
+    assert "beyond the 200" in error_of(result)
+    assert not list(tmp_path.glob("out/traces/*"))
 
 
 def test_replay_has_a_row_for_every_token(finished):

@@ -14,7 +14,7 @@ from hvd.targets.model import Model
 from hvd_train.training.eagle3.examples import read_examples
 from hvd_train.training.eagle3.module import HeadTraining, unroll
 from hvd_train.training.eagle3.muon import Muon
-from runs import error_of, fresh_stages, hvd_train, metrics_of, table
+from runs import error_of, flip_bit, fresh_stages, hvd_train, metrics_of, table
 
 TRAIN = (
     "drafter.train={epochs: 3, batch_tokens: 100, learning_rate: 0.01, feature_cache_gb: 0.0003}"
@@ -88,8 +88,6 @@ def test_the_stage_trains_a_head_that_travels_with_the_bundle(finished, output, 
 
 
 def test_an_interrupted_training_resumes_to_the_same_head(finished, output, tmp_path, monkeypatch):
-    clean = shutil.copytree(output, tmp_path / "clean", symlinks=True)
-    hvd_train(finished.config, clean, "--stage", "drafter", TRAIN)
     epochs, step = [], HeadTraining.training_step
 
     def failing_once(self, batch, index):
@@ -100,7 +98,12 @@ def test_an_interrupted_training_resumes_to_the_same_head(finished, output, tmp_
 
     monkeypatch.setattr(HeadTraining, "training_step", failing_once)
     error_of(hvd_train(finished.config, output, "--stage", "drafter", TRAIN, succeeds=False))
+    anew = shutil.copytree(output, tmp_path / "anew", symlinks=True)
     hvd_train(finished.config, output, "--stage", "drafter", TRAIN)
     assert epochs.count(0) == epochs.count(2) == epochs.count(1) - 3
+
+    checkpoint = next(anew.glob(".hvd/*.ckpt"))
+    flip_bit(checkpoint, checkpoint.stat().st_size // 2)
+    assert "starts again" in hvd_train(finished.config, anew, "--stage", "drafter", TRAIN).stderr
     weights = "drafter/model.safetensors"
-    assert (output / weights).read_bytes() == (clean / weights).read_bytes()
+    assert (output / weights).read_bytes() == (anew / weights).read_bytes()
