@@ -134,7 +134,7 @@ def _cell(key: str, value: float | None) -> str:
 
 
 def plain_table(header: Sequence[str], rows: Iterable[Sequence[str]] = ()) -> Table:
-    table = Table(header[0], box=box.SIMPLE_HEAD)
+    table = Table(header[0], box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
     for title in header[1:]:
         table.add_column(title, justify="right")
     for row in rows:
