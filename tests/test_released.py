@@ -53,7 +53,7 @@ def test_its_tables_open_and_its_traces_are_reused(released):
     result = hvd_train("tiny.yaml", output, "report.compare=[out/evaluate/metrics.json]")
     assert "0 new, 24 reused" in result.stderr
     assert all(table(output, stage).equals(rows) for stage, rows in before.items())
-    assert not (output / "set-aside").exists()
+    assert [it.name for it in output.glob("set-aside/*")] == ["export-1"]  # its manifest was edited
 
 
 def test_its_damaged_traces_are_made_again_and_files_added_to_it_stay(released):

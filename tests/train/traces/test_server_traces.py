@@ -108,7 +108,7 @@ def test_busy_and_failing_answers_are_retried(run, mock, tmp_path):
 def test_retries_are_bounded_and_the_run_resumes(run, mock, tmp_path):
     mock.answer = lambda number, body: echo(0, body) if number <= 25 else (503, {"error": "down"})
     assert "answered 503 in" in error_of(run(succeeds=False))
-    assert len(mock.bodies) <= 25 + 4 * 4
+    assert len(mock.bodies) <= 25 + 4 * 5  # each connection tries four times, then a trivial prompt
     mock.answer = echo
     assert "35 new, 25 reused" in run("--stage", "traces").stderr
     assert_echoed(tmp_path)
