@@ -56,7 +56,7 @@ class OutputEncoder:
         ids = encode_continuation(self._chat, prompt, text)
         if not len(ids):
             raise HVDError("The chat template drops the logged response; use another template.")
-        ends = np.flatnonzero(np.isin(ids, self._ends))
+        ends = np.flatnonzero((ids[:, None] == self._ends).any(axis=1))
         return ids[: ends[0] + 1] if len(ends) else ids
 
     def _text(self, prompt_end: str, answer: Message, tools: list[Tool] | None) -> str:

@@ -1,11 +1,11 @@
 """Shows a few requests as the model sees them, and the text that is taken as their output."""
 
-import re
 from collections.abc import Iterator
 from itertools import chain, islice, zip_longest
 
 import numpy as np
 
+from hvd.base.errors import printable
 from hvd.cache.automaton import Ints
 from hvd_train.common.config import Config
 from hvd_train.prompts.encoding import BadRows
@@ -15,7 +15,6 @@ from hvd_train.workloads.conversation import BadRow
 from hvd_train.workloads.reading import read_workload
 
 _SPARE_ROWS = 200  # read beyond those that are shown, as some may be bad or out of order
-_CONTROLS = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def print_preview(config: Config, count: int) -> None:
@@ -24,7 +23,7 @@ def print_preview(config: Config, count: int) -> None:
     workloads = [_requests(config, name, encoder, count) for name in config.prompts.workloads]
     requests = filter(None, chain.from_iterable(zip_longest(*workloads)))
     for number, text in enumerate(islice(requests, count), 1):
-        print(_CONTROLS.sub(lambda found: ascii(found[0])[1:-1], f"=== Request {number}: {text}\n"))
+        print(printable(f"=== Request {number}: {text}\n"))
 
 
 def _requests(config: Config, name: str, encoder: TurnEncoder, count: int) -> list[str]:

@@ -1,11 +1,13 @@
 """Encodes texts that begin alike, without encoding their common beginning again."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from hvd.cache.automaton import Ints
 from hvd.requests.chat import Chat
+from hvd_train.common.corpus import common_length
 
 _OVERLAP_CHARS = 256
 _AGREEING_TOKENS = 8
@@ -39,7 +41,7 @@ def encode_continuation(chat: Chat, prompt: str, text: str) -> Ints:
             ids = _encode(chat, before + text)
         else:
             ids = encode_after(chat, known, before + text).ids
-        if common_tokens(known.ids, ids) == len(known.ids):
+        if common_length(known.ids, ids) == len(known.ids):
             return ids[len(known.ids) :]
     return encode_after(chat, Encoded(), text).ids
 
@@ -55,12 +57,6 @@ def common_characters(first: str, second: str) -> int:
     return low
 
 
-def common_tokens(first: Ints, second: Ints) -> int:
-    length = min(len(first), len(second))
-    differences = np.flatnonzero(first[:length] != second[:length])
-    return int(differences[0]) if len(differences) else length
-
-
 def _splice(chat: Chat, known: Encoded, text: str, shared: int) -> Encoded:
     """Encodes both texts from a little before they part.
 
@@ -70,9 +66,9 @@ def _splice(chat: Chat, known: Encoded, text: str, shared: int) -> Encoded:
     overlap = _OVERLAP_CHARS
     while overlap < shared:
         old, new = (_encode(chat, each[shared - overlap :]) for each in (known.text, text))
-        same = common_tokens(old, new)
+        same = common_length(old, new)
         replaced = len(old) - same
-        if common_tokens(old[::-1], known.ids[::-1][: len(old)]) >= replaced + _AGREEING_TOKENS:
+        if common_length(old[::-1], known.ids[::-1][: len(old)]) >= replaced + _AGREEING_TOKENS:
             kept = known.ids[: len(known.ids) - replaced]
             return Encoded(text, np.concatenate([kept, new[same:]]))
         overlap *= 8
@@ -80,4 +76,10 @@ def _splice(chat: Chat, known: Encoded, text: str, shared: int) -> Encoded:
 
 
 def _encode(chat: Chat, text: str) -> Ints:
+    """The tokenizer's backend takes half the time on short texts."""
+    backend = getattr(chat.tokenizer, "backend_tokenizer", None)
+    if backend and not (backend.truncation or backend.padding):
+        with suppress(TypeError, UnicodeError):  # `chat` says what is wrong with the text
+            [encoded] = backend.encode_batch_fast([text], add_special_tokens=False)
+            return np.array(encoded.ids, np.int32)
     return np.array(chat.encode(text), np.int32)

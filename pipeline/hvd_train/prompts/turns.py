@@ -10,10 +10,11 @@ from hvd.cache.automaton import Ints
 from hvd.requests.chat import Chat, TooLong
 from hvd.targets.loading import context_limit
 from hvd_train.common.config import Config
+from hvd_train.common.corpus import common_length
 from hvd_train.common.target import target_config
 from hvd_train.prompts.outputs import OutputEncoder, end_tokens
-from hvd_train.prompts.rendering import render, target_chat
-from hvd_train.prompts.tokens import Encoded, common_tokens, encode_after
+from hvd_train.prompts.rendering import PromptRenderer, target_chat
+from hvd_train.prompts.tokens import Encoded, encode_after
 from hvd_train.workloads.conversation import Call, Conversation
 
 _CUT_MARK = "\n[...]\n"
@@ -55,6 +56,7 @@ class TurnEncoder:
         self.chat = chat
         self._max_tokens = max_tokens
         self._outputs = OutputEncoder(chat, ends) if logged else None
+        self._renderer = PromptRenderer(chat)
         self._previous = Encoded()
         self._opening = Encoded()  # the last first turn, whose system prompt the next may share
 
@@ -73,9 +75,9 @@ class TurnEncoder:
             if conversation.context:
                 messages = self._cut_to_fit(messages, tools, conversation.context)
             for end in self._request_ends(conversation):
-                prompt = self._prompt(render(self.chat, messages[:end], tools))
+                prompt = self._prompt(self._renderer.render(messages[:end], tools))
                 logged = self._outputs and self._outputs.encode(prompt.text, messages[end], tools)
-                shared = common_tokens(self._previous.ids, prompt.ids)
+                shared = common_length(self._previous.ids, prompt.ids)
                 turns.append(Turn(shared, prompt.ids[shared:].copy(), logged, conversation.time))
                 self._previous = prompt
         except TooLong as error:

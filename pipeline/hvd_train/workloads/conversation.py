@@ -52,6 +52,7 @@ class Call(Conversation):
 
     trace: str | None = None  # calls that share it are in one session, which may hold others too
     identity: str | None = None  # equal for two records of one call, even if they differ
+    is_retold: bool = False  # later rows of its session may repeat it, with their own time
     response_id: str | None = None
     follows: str | None = None  # the response or server-side conversation that holds its history
 

@@ -149,13 +149,9 @@ def _read_sources(workload: Workload, root: Path) -> Items:
         try:
             for item in _convert_rows(rows, convert):
                 kinds.add(type(item))
-                if strays and Conversation in kinds and Call not in kinds:
-                    break
                 yield item
         except _Misfit as misfit:
             strays.append(misfit)
-        if strays and Conversation in kinds and Call not in kinds:
-            break
     # Agents keep settings and indexes beside their logs. Among prompts, such a file is a mistake.
     if strays and Call not in kinds:
         raise HVDError(f"{strays[0].row.source}: {strays[0].row.reason}; {strays[0].cure}")
@@ -181,19 +177,33 @@ def _own_items(workload: Workload, tools: list[Tool] | None, row: Row, rest: Row
     names_columns = workload.column or workload.format or workload.response
     names_columns = names_columns or (workload.tools and not workload.tools_file)
     log_format = find_format(row) if workload.path and not names_columns else None
-    opened = layouts.open_request(layouts.open_paths(row, workload))
-    items: Iterable[Conversation | BadRow]
-    if log_format:
-        items = read_log(log_format, row, rest)
+    if not log_format or workload.group or workload.time:
+        labelled = layouts.open_request(layouts.open_paths(row, workload))
     else:
+        labelled = row
+    if not log_format:
         with layout_faults("a known layout"):
-            items = [layouts.read_conversation(opened, workload)]
-    for item in items:
-        if isinstance(item, Conversation):
-            item = replace(item, tools=item.tools or tools)
-            if not (log_format and log_format.is_events):  # one event says little about the rest
-                item = _finish(item, opened, workload)
+            conversation = layouts.read_conversation(labelled, workload)
+        conversation = replace(conversation, tools=conversation.tools or tools)
+        yield from _as_calls(_finish(conversation, labelled, workload), conversation.group)
+        return
+    for item in read_log(log_format, row, rest):
+        if isinstance(item, Call):
+            item = replace(item, tools=tools) if tools and not item.tools else item
+            if not log_format.is_events:  # one event says little about the rest
+                item = _finish(item, labelled, workload)
         yield item
+
+
+def _as_calls(conversation: Conversation, session: str | None) -> Items:
+    """A chat with a session id may be saved again after each answer. Its calls count once."""
+    if isinstance(conversation, Call) or not (session and conversation.answer):
+        yield conversation
+        return
+    for end, message in enumerate(conversation.messages):
+        if end and message["role"] == "assistant":
+            fields = {"messages": conversation.messages[: end + 1], "format": "calls"}
+            yield Call(**vars(conversation) | fields, is_retold=True)
 
 
 def _convert_rows(rows: Rows, convert: Convert) -> Items:
@@ -237,11 +247,11 @@ def _finish(conversation: Conversation, row: Row, workload: Workload) -> Convers
             json.dumps([messages, conversation.tools], ensure_ascii=False, default=str).encode()
         except UnicodeEncodeError:
             raise RowError("the text is not valid Unicode; save the file as UTF-8") from None
-    return replace(
-        conversation,
-        group=read_group(row, workload.group) if workload.group else conversation.group,
-        time=read_time(row, workload.time) if workload.time else conversation.time,
-    )
+    if workload.group:
+        conversation = replace(conversation, group=read_group(row, workload.group))
+    if workload.time:
+        conversation = replace(conversation, time=read_time(row, workload.time))
+    return conversation
 
 
 def _shuffled_position(item: Conversation | BadRow) -> bytes:

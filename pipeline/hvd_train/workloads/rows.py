@@ -3,7 +3,7 @@
 import ast
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
@@ -41,15 +41,16 @@ class Row:
         """The row's own spelling of a column's name."""
         if name in self.values:
             return name
-        matches = [key for key in self.values if fold(key) == fold(name)]
+        matches = _spellings(tuple(self.values), (name,))
         if len(matches) > 1:
             raise HVDError(f"{self.source}: {listed(matches)} could each be {name}; rename one")
         return matches[0] if matches else None
 
-    def present(self, names: Iterable[str]) -> list[str]:
-        return [key for name in names if (key := self.find(name)) is not None]
+    def present(self, names: Collection[str]) -> list[str]:
+        spelled = _spellings(tuple(self.values), tuple(names))
+        return [key for name in names if (key := self.find(name)) is not None] if spelled else []
 
-    def filled(self, names: Iterable[str]) -> list[str]:
+    def filled(self, names: Collection[str]) -> list[str]:
         return [key for key in self.present(names) if not is_blank(self.values[key])]
 
     def first(self, *names: str) -> Any:
@@ -74,6 +75,12 @@ def fold(name: str) -> str:
     return re.sub(r"[\s_\ufeff-]+", "", name.casefold())
 
 
+@lru_cache(maxsize=4096)
+def _spellings(keys: tuple[str, ...], names: tuple[str, ...]) -> list[str]:
+    """The keys that spell each name in turn. Rows mostly have the same keys, hence the cache."""
+    return [key for name in names for key in keys if fold(key) == fold(name)]
+
+
 def listed(names: Iterable[str]) -> str:
     """Names for a one-line message."""
     short = [" ".join(name.split())[:40] for name in names]
@@ -90,6 +97,8 @@ def is_blank(value: Any) -> bool:
 def as_text(value: Any) -> str:
     if isinstance(value, str):
         return value
+    if value is None:
+        return ""
     if isinstance(value, bytes):
         return value.decode(errors="surrogateescape")
     if isinstance(value, dict | list):
@@ -109,9 +118,15 @@ def as_object(value: Any) -> dict[str, Any]:
 
 def pick(values: dict[str, Any], *names: str) -> Any:
     """Like `Row.first` for a log's fields, where one name may stand in two spellings."""
-    folded = {fold(key): key for key, value in values.items() if value is not None}
-    found = (values[folded[name]] for name in map(fold, names) if name in folded)
-    return next((value for value in found if not is_blank(value)), None)
+    for key in _spellings(tuple(values), names):
+        if not is_blank(values[key]):
+            return values[key]
+    return None
+
+
+def picks(values: dict[str, Any], names: tuple[str, ...]) -> list[Any]:
+    """The values under all of these names, blank or not."""
+    return [values[key] for key in _spellings(tuple(values), names)]
 
 
 def at_path(value: Any, path: str) -> Any:
@@ -210,14 +225,15 @@ def _measure(value: Any) -> tuple[int, int]:
     """Nesting depth and characters of text, level by level so that depth costs no stack."""
     depth, chars, level = 0, 0, [value]
     while depth <= MAX_NESTING:
-        chars += sum(len(item) for item in level if isinstance(item, str | bytes))
-        nested = [item for item in level if isinstance(item, dict | list)]
-        if not nested:
+        inner: list[Any] = []
+        is_nested = False
+        for item in level:
+            if isinstance(item, (str, bytes)):
+                chars += len(item)
+            elif isinstance(item, (dict, list)):
+                inner += item.values() if isinstance(item, dict) else item
+                is_nested = True
+        if not is_nested:
             break
-        depth += 1
-        level = [
-            child
-            for item in nested
-            for child in (item.values() if isinstance(item, dict) else item)
-        ]
+        depth, level = depth + 1, inner
     return depth, chars

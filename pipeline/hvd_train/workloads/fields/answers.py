@@ -48,10 +48,12 @@ def read_answer(response: Any) -> list[Message]:
         return read_answer(choice.get("message") or choice.get("content") or choice.get("text"))
     if response.get("error") or response.get("status") == "failed":
         return []
-    if response.keys() & {"content", "tool_calls", "parts"}:
-        return normalise_message(response | {"role": response.get("role") or "assistant"})
     inner = response.get("output") or response.get("message")
-    return read_answer(inner) if isinstance(inner, list | dict) else []
+    if isinstance(inner, list | dict):
+        return read_answer(inner)
+    if "output" not in response and response.keys() & {"content", "tool_calls", "parts"}:
+        return normalise_message(response | {"role": response.get("role") or "assistant"})
+    return []
 
 
 def one_answer(response: Any) -> list[Message]:

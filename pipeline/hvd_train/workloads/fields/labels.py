@@ -6,7 +6,7 @@ from contextlib import suppress
 from datetime import UTC, date, datetime
 from typing import Any
 
-from hvd_train.workloads.rows import Row, RowError, as_object, as_text, fold, pick
+from hvd_train.workloads.rows import Row, RowError, as_object, as_text, pick, picks
 
 # As seconds this is the year 5138 and as milliseconds 1973, so the two cannot be confused.
 _LARGEST_SECONDS = 1e11
@@ -36,14 +36,15 @@ def read_time(row: Row, column: str) -> float:
 
 def logged_session(record: dict[str, Any]) -> str | None:
     """The session id that a log's record has under one of the usual names."""
-    holders = (record, as_object(record.get("metadata")), as_object(record.get("headers")))
-    return next(filter(None, (_name(pick(holder, *_SESSION_KEYS)) for holder in holders)), None)
+    for holder in (record, record.get("metadata"), record.get("headers")):
+        if holder and (session := pick(as_object(holder), *_SESSION_KEYS)) is not None:
+            return _name(session)
+    return None
 
 
 def logged_time(record: dict[str, Any]) -> float | None:
     """Likewise its time. What is no clear time, such as a duration under `time`, is passed over."""
-    folded = {fold(key): value for key, value in record.items()}
-    for value in filter(None, (folded.get(fold(key)) for key in _TIME_KEYS)):
+    for value in picks(record, _TIME_KEYS):
         with suppress(ValueError, OverflowError):
             return _epoch_seconds(value)
     return None

@@ -25,6 +25,8 @@ from hvd_train.workloads.rows import (
     decoded,
     fold,
     listed,
+    pick,
+    picks,
     structure_in,
 )
 
@@ -47,6 +49,8 @@ REQUEST_COLUMNS = ("body", "request")
 SYSTEM_COLUMNS = ("system", "system_prompt", "instructions")
 RESPONSE_COLUMNS = ("response", "completion", "output", "answer")
 TOOL_COLUMNS = ("tools", "functions")
+# Where loggers keep the rest of a request, such as its tools.
+OPTION_COLUMNS = ("kwargs", "model_parameters", "optional_params", "params", "parameters", "config")
 _CURE = (
     "set the workload's column or format, or call the column prompt "
     "(it is in none of the log formats that HVD knows either)"
@@ -115,13 +119,17 @@ def read_conversation(row: Row, workload: Workload) -> Conversation:
     if workload.tools and not workload.tools_file:
         tools = row.require(workload.tools, cure="correct the workload's tools")
     else:
-        tools = rest.first(*TOOL_COLUMNS)
+        options = map(as_object, picks(rest.values, OPTION_COLUMNS))
+        nested = filter(None, (pick(each, *TOOL_COLUMNS) for each in options))
+        tools = rest.first(*TOOL_COLUMNS) or next(nested, None)
     fields = row.source, messages + answer, normalise_tools(tools)
-    if len(answer) == 1 and workload.path:
-        session, time = logged_session(rest.values), logged_time(rest.values)
-        if session or time or workload.response or fold(used[0]).endswith("messages"):
-            return Call(*fields, session, time, format="calls")
-    return Conversation(*fields)
+    if not workload.path:
+        return Conversation(*fields)
+    session, time = logged_session(rest.values), logged_time(rest.values)
+    is_logged = session or time or workload.response or fold(used[0]).endswith("messages")
+    if len(answer) == 1 and is_logged:
+        return Call(*fields, session, time, format="calls")
+    return Conversation(*fields, session, time if session else None)
 
 
 def _recognise(row: Row) -> list[str]:

@@ -9,9 +9,18 @@ from pathlib import Path
 from hvd.base.errors import HVDError
 from hvd_train.workloads.conversation import BadRow
 from hvd_train.workloads.files.text import numbered_lines
-from hvd_train.workloads.rows import MAX_ROW_CHARS, Row, check_limits, fold, listed, too_long
+from hvd_train.workloads.rows import (
+    MAX_ROW_CHARS,
+    MAX_ROW_VALUES,
+    Row,
+    fold,
+    listed,
+    too_long,
+    too_many_values,
+)
 
 HEADER_WITHIN_LINES = 30
+_LONGEST_HEADER = 2**16
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
 
@@ -31,9 +40,13 @@ def csv_rows(path: Path, wanted: Collection[str]) -> Iterator[Row | BadRow]:
     # The limit is process-wide, and its default of 128 kB is below a long prompt.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
     lines = (line for _, line in numbered_lines(path))
-    head = list(islice(lines, HEADER_WITHIN_LINES))
+    head: list[str] = []
+    for line in islice(lines, HEADER_WITHIN_LINES):
+        head.append(line)
+        if len(line) > _LONGEST_HEADER:
+            break
     folded = {fold(name) for name in wanted}
-    header = _find_header(head, folded)
+    header = _find_header([line[:_LONGEST_HEADER] for line in head], folded)
     if header is None:
         return
     names = [cell.strip() for cell in header.cells]
@@ -53,7 +66,6 @@ def csv_rows(path: Path, wanted: Collection[str]) -> Iterator[Row | BadRow]:
                 f"put quotes round text that holds {header.delimiter!r}",
             )
         else:
-            check_limits(source, cells)
             pairs = zip_longest(names, cells, fillvalue="")
             yield Row(source, {name: cell for name, cell in pairs if name})
 
@@ -62,24 +74,33 @@ def _records(
     path: Path, header: _Header, lines: Iterator[str]
 ) -> Iterator[tuple[str, list[str] | None]]:
     """Each record with the line it starts on; None stands for one with broken quoting."""
+    # With a single column, a comma can only be part of the text.
+    delimiter = header.delimiter if len(header.cells) > 1 else _NO_DELIMITER
+
+    def within_limits() -> Iterator[str]:
+        """The csv module limits each cell, but not how many a record has."""
+        nonlocal chars, cells
+        for line in lines:
+            chars, cells = chars + len(line), cells + line.count(delimiter)
+            if chars > MAX_ROW_CHARS or cells > MAX_ROW_VALUES:
+                raise too_long(source) if chars > MAX_ROW_CHARS else too_many_values(source)
+            yield line
+
     reader = csv.reader(
-        lines,
-        # With a single column, a comma can only be part of the text.
-        delimiter=header.delimiter if len(header.cells) > 1 else _NO_DELIMITER,
+        within_limits(),
+        delimiter=delimiter,
         # Leading spaces may be a prompt's indentation, unless the header has them too.
         skipinitialspace=any(cell.startswith(" ") for cell in header.cells),
         strict=True,
     )
     while True:
-        lines_before = reader.line_num
+        lines_before, chars, cells = reader.line_num, 0, 0
         source = f"{path}:{header.index + lines_before + 2}"
         try:
             yield source, next(reader)
         except StopIteration:
             return
         except csv.Error as error:
-            if "field limit" in str(error):
-                raise too_long(source) from None
             if "end of data" in str(error) or reader.line_num > lines_before + 1:
                 # Nothing says where the next row starts, so skipping would misread the rest.
                 raise HVDError(

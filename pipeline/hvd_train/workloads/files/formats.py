@@ -3,17 +3,16 @@
 import zlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from hvd.base.errors import HVDError, first_line
 from hvd_train.workloads.conversation import BadRow
 from hvd_train.workloads.files.csv_rows import csv_rows
 from hvd_train.workloads.files.json_rows import json_rows
-from hvd_train.workloads.files.text import numbered_lines, open_bytes
-from hvd_train.workloads.rows import Row, RowError, check_limits, decoded, without_nulls
+from hvd_train.workloads.files.parquet_rows import parquet_rows
+from hvd_train.workloads.files.text import numbered_lines
+from hvd_train.workloads.rows import Row
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt", ".traj")
 _NOT_DATA = {"readme", "license", "licence"}
@@ -43,14 +42,14 @@ def read_rows(path: Path, wanted: Collection[str] = ()) -> Iterator[Row | BadRow
     try:
         match _suffix(path):
             case ".parquet":
-                yield from _parquet_rows(path)
+                yield from parquet_rows(path)
             case ".csv" | ".tsv":
                 yield from csv_rows(path, wanted)
             case ".txt":
                 yield from _text_rows(path, wanted)
             case suffix:
                 yield from json_rows(path, wanted, named_lines=suffix in (".jsonl", ".ndjson"))
-    except (OSError, EOFError, UnicodeError, zlib.error) as error:
+    except (OSError, EOFError, UnicodeError, zlib.error, pa.ArrowException) as error:
         raise unreadable(path, error) from None
 
 
@@ -66,7 +65,8 @@ def _suffix(path: Path) -> str:
 
 def _is_data(file: Path, folder: Path) -> bool:
     hidden = any(part.startswith((".", "~$")) for part in file.relative_to(folder).parts)
-    notice = file.stem.lower() in _NOT_DATA
+    # Claude Code saves long results of tools as text files beside its sessions.
+    notice = file.stem.lower() in _NOT_DATA or file.match("*-*-*/tool-results/*")
     return _suffix(file) in SUFFIXES and not hidden and not notice and file.is_file()
 
 
@@ -81,32 +81,3 @@ def _text_rows(path: Path, wanted: Collection[str]) -> Iterator[Row | BadRow]:
         for number, line in numbered_lines(path):
             if line.strip():
                 yield Row(f"{path}:{number}", {"text": line.rstrip("\n")})
-
-
-def _parquet_rows(path: Path) -> Iterator[Row | BadRow]:
-    try:
-        with open_bytes(path) as file:
-            table = pq.ParquetFile(file)
-            row_type = pa.struct(table.schema_arrow)
-            batches = table.iter_batches(batch_size=64)
-            rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="lossy"))
-            for number, values in enumerate(rows, 1):
-                source = f"{path} row {number}"
-                check_limits(source, values)
-                try:
-                    yield Row(source, _open_json(without_nulls(values), row_type))
-                except RowError as error:
-                    yield BadRow(source, str(error))
-    except pa.ArrowException as error:
-        raise unreadable(path, error) from None
-
-
-def _open_json(value: Any, kind: pa.DataType) -> Any:
-    """`datasets` stores objects whose keys vary, such as messages, in Arrow's JSON type."""
-    if isinstance(kind, pa.JsonType):
-        return decoded(value, "a JSON cell")
-    if isinstance(value, dict) and pa.types.is_struct(kind):
-        return {key: _open_json(item, kind.field(key).type) for key, item in value.items()}
-    if isinstance(value, list) and isinstance(kind, pa.ListType | pa.LargeListType):
-        return [_open_json(item, kind.value_type) for item in value]
-    return value

@@ -3,15 +3,27 @@
 import json
 import re
 from collections.abc import Collection, Generator, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from hvd.base.errors import HVDError, first_line
 from hvd_train.workloads.conversation import BadRow
-from hvd_train.workloads.files.text import numbered_lines, open_text
-from hvd_train.workloads.rows import MAX_ROW_CHARS, Row, check_limits, fold, listed, too_deep
+from hvd_train.workloads.files.text import numbered_lines, open_text, pieces
+from hvd_train.workloads.rows import (
+    MAX_ROW_CHARS,
+    MAX_ROW_VALUES,
+    Row,
+    check_limits,
+    fold,
+    has_too_many_values,
+    listed,
+    too_deep,
+    too_many_values,
+)
 
-MAX_DOCUMENT_CHARS = 512 * 2**20
+_MOST_MEBICHARS = 512
+_BLANK_LINES_ABOVE = 10_000
 _WRAPPERS = {"data", "rows", "records", "items", "examples", "prompts", "questions", "requests"}
 _DECODER = json.JSONDecoder(strict=False)  # a raw tab inside a string harms nobody
 _SEPARATORS = re.compile(r"[\s,]*")
@@ -25,8 +37,10 @@ def json_rows(path: Path, wanted: Collection[str], named_lines: bool) -> Iterato
 def _holds_lines(path: Path, named_lines: bool) -> bool:
     with open_text(path) as file:
         lines = (line.strip() for line in iter(lambda: file.readline(MAX_ROW_CHARS), ""))
-        filled = filter(None, lines)
+        filled = filter(None, islice(lines, _BLANK_LINES_ABOVE))
         first, second = next(filled, ""), next(filled, "")
+    if has_too_many_values(first):
+        return bool(second)
     try:
         _DECODER.decode(first)
     except (ValueError, RecursionError):
@@ -41,6 +55,8 @@ def _line_rows(path: Path) -> Iterator[Row | BadRow]:
         source, text = f"{path}:{number}", line.strip().removesuffix(",")
         if not text:
             continue
+        if has_too_many_values(text):
+            raise too_many_values(source)
         try:
             value = _DECODER.decode(text)
         except RecursionError:
@@ -52,13 +68,15 @@ def _line_rows(path: Path) -> Iterator[Row | BadRow]:
 
 
 def _document_rows(path: Path, wanted: Collection[str]) -> Iterator[Row | BadRow]:
-    with open_text(path) as file:
-        text = file.read(MAX_DOCUMENT_CHARS + 1)
-    if len(text) > MAX_DOCUMENT_CHARS:
+    text = "".join(islice(pieces(path, lambda file: file.read(2**20)), _MOST_MEBICHARS + 1))
+    if len(text) > _MOST_MEBICHARS * 2**20:
         raise HVDError(
-            f"{path}: one JSON document of over {MAX_DOCUMENT_CHARS:,} characters; "
+            f"{path}: one JSON document of over {_MOST_MEBICHARS * 2**20:,} characters; "
             "save it as JSON Lines"
         )
+    # A long list of rows is fine, but no real file has a value for every few of its bytes.
+    if has_too_many_values(text, max(MAX_ROW_VALUES, path.stat().st_size // 4)):
+        raise HVDError(f"{path}: one JSON document of too many values; save it as JSON Lines")
     line, counted = 1, 0
     try:
         for start, value, in_list in _top_level_values(text):

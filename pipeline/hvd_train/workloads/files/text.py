@@ -2,8 +2,9 @@
 
 import gzip
 import io
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO, TextIO, cast
 
@@ -13,6 +14,8 @@ from hvd.base.errors import HVDError
 from hvd_train.workloads.rows import MAX_ROW_CHARS, too_long
 
 _SAMPLE_BYTES = 2**20
+_MOST_EXPANSION = 200  # real logs shrink by far less, and gzip cannot pass about 1,000
+_LINE_COST = 20  # in characters, so that a flood of empty lines counts too
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 # Up to the first line that is not ASCII, so that one damaged row does not change the others.
 _FIRST_LINES = re.compile(rb"[\0-\x7f]*[^\n]*\n?\0*")
@@ -44,9 +47,30 @@ def open_text(path: Path) -> TextIO:
 
 def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
     """Lines with their ends, never holding more than the row limit."""
+    for number, line in enumerate(pieces(path, lambda file: file.readline(MAX_ROW_CHARS + 1)), 1):
+        if len(line) > MAX_ROW_CHARS:
+            raise too_long(f"{path}:{number}")
+        # Files joined with `cat` keep a byte-order mark at each seam.
+        yield number, line.removeprefix("\ufeff")
+
+
+def pieces(path: Path, read: Callable[[TextIO], str]) -> Iterator[str]:
+    """What `read` returns until the file ends, unless a few bytes turn into a flood of text."""
     with open_text(path) as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARS + 1), ""), 1):
-            if len(line) > MAX_ROW_CHARS:
-                raise too_long(f"{path}:{number}")
-            # Files joined with `cat` keep a byte-order mark at each seam.
-            yield number, line.removeprefix("\ufeff")
+        chars = 0
+        while piece := read(file):
+            yield piece
+            chars += len(piece) + _LINE_COST
+            if chars > MAX_ROW_CHARS and is_flood(chars, os.lseek(file.fileno(), 0, os.SEEK_CUR)):
+                raise flood(path)
+
+
+def is_flood(size: int, packed_size: int) -> bool:
+    return size > 2 * MAX_ROW_CHARS and size > _MOST_EXPANSION * packed_size
+
+
+def flood(path: Path) -> HVDError:
+    return HVDError(
+        f"{path} expands to over {_MOST_EXPANSION} times its size; "
+        "if it holds real data, save it without compression"
+    )

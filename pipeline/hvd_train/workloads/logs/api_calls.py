@@ -6,14 +6,14 @@ from typing import Any
 from hvd_train.workloads.conversation import Call
 from hvd_train.workloads.fields.answers import open_response
 from hvd_train.workloads.logs.calls import PROMPT_KEYS, Guard, api_call
-from hvd_train.workloads.rows import Row, as_object, fold, pick
+from hvd_train.workloads.rows import Row, as_object, fold, pick, picks
 
 _REQUEST_KEYS = ("request", "request_body", "body", "kwargs")
 _RESPONSE_KEYS = ("response", "response_body", "response_obj", "chunks", "output", "completion")
 
 
 def recognises(row: Row) -> bool:
-    if not any(fold(key) in map(fold, (*_RESPONSE_KEYS, "error")) for key in row.values):
+    if not picks(row.values, (*_RESPONSE_KEYS, "error")):
         return False
     request = _request(row.values)
     if request is not row.values:
@@ -36,8 +36,7 @@ def read(rows: Iterable[Row], guard: Guard) -> Iterator[Call]:
 
 def _request(values: dict[str, Any]) -> dict[str, Any]:
     """The innermost request, or the row itself where its fields stand there."""
-    for key in _REQUEST_KEYS:
-        inner = as_object(pick(values, key))
+    for inner in map(as_object, picks(values, _REQUEST_KEYS)):
         if inner and pick(request := _request(inner), *PROMPT_KEYS) is not None:
             timing = {name: inner[name] for name in inner.keys() & {"timestamp", "headers"}}
             return timing | request

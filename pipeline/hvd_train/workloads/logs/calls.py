@@ -7,15 +7,14 @@ from typing import Any
 from hvd_train.workloads.conversation import Call, Message, user_message
 from hvd_train.workloads.fields.answers import one_answer, open_response
 from hvd_train.workloads.fields.labels import logged_session, logged_time
+from hvd_train.workloads.fields.layouts import OPTION_COLUMNS
 from hvd_train.workloads.fields.messages import normalise_messages, normalise_tools, system_messages
-from hvd_train.workloads.rows import RowError, as_list, as_object, as_text, listed, pick
+from hvd_train.workloads.rows import RowError, as_list, as_object, as_text, listed, pick, picks
 
 # Inside `with guard(source)`, a fault becomes a bad row and reading goes on after the block.
 Guard = Callable[[str], AbstractContextManager[None]]
 PROMPT_KEYS = ("messages", "input", "contents", "prompt")
 _SYSTEM_KEYS = ("system", "instructions", "system_instruction", "system_prompt")
-# Where loggers keep the rest of a request, such as its tools.
-_OPTION_KEYS = ("kwargs", "model_parameters", "optional_params", "params", "parameters", "config")
 
 
 def api_call(source: str, request: dict[str, Any], response: Any, **fields: Any) -> Call:
@@ -23,7 +22,7 @@ def api_call(source: str, request: dict[str, Any], response: Any, **fields: Any)
     response = open_response(response)
     # The Responses API repeats a request's instructions and tools in its response.
     echo = response if isinstance(response, dict) else {}
-    holders = [request, *(as_object(pick(request, key)) for key in _OPTION_KEYS), echo]
+    holders = [request, *map(as_object, picks(request, OPTION_COLUMNS)), echo]
 
     def find(*names: str) -> Any:
         return next(filter(None, (pick(holder, *names) for holder in holders)), None)

@@ -10,7 +10,6 @@ from hvd_train.workloads.fields.messages import joined, normalise_message
 from hvd_train.workloads.logs.calls import Guard
 from hvd_train.workloads.rows import Row
 
-_NOTES = ("file-history-snapshot", "queue-operation", "custom-title", "permission-mode")
 _LINES_HELD = 10_000  # past this, a new session in the same file starts a new tree
 
 
@@ -77,7 +76,9 @@ def recognises(row: Row) -> bool:
     keys, kind = row.values.keys(), row.values.get("type")
     is_event = "uuid" in keys and kind is not None and bool(keys & {"parentUuid", "session_id"})
     is_event &= "parentUuid" in keys or kind in ("system", "user", "assistant")
-    return is_event or "leafUuid" in keys or kind in _NOTES
+    # Notes such as queue-operation and file-history-snapshot may come first.
+    is_note = "-" in str(kind) and bool(keys & {"sessionId", "snapshot"})
+    return is_event or is_note or "leafUuid" in keys
 
 
 def read(rows: Iterable[Row], guard: Guard) -> Iterator[Call]:

@@ -45,6 +45,7 @@ def read(rows: Iterable[Row], guard: Guard) -> Iterator[Call]:
         with guard(row.source):
             kind = "session_meta" if _is_old_header(row) else row.values.get("type")
             payload = as_object(row.values.get("payload", row.values))
+            is_item = kind == "response_item" or "payload" not in row.values
             if kind == "session_meta":
                 yield from history.calls()
                 began = logged_time(row.values)
@@ -56,10 +57,9 @@ def read(rows: Iterable[Row], guard: Guard) -> Iterator[Call]:
                 kept = history.system + (kept or [user_message(payload["message"])])
                 yield from history.calls()
                 history = _History(row.source, history.session, history.system, kept)
-            elif kind == "response_item" or "payload" not in row.values:
-                if payload.get("type") not in _NOT_MESSAGES:
-                    for message in normalise_messages([payload]):
-                        history.add(message, logged_time(row.values) or began)
+            elif is_item and payload.get("type") not in _NOT_MESSAGES:
+                for message in normalise_messages([payload]):
+                    history.add(message, logged_time(row.values) or began)
     yield from history.calls() if history else ()
 
 

@@ -49,7 +49,7 @@ def extends_text(earlier: str, later: str) -> bool:
 def _calls(store: CallStore, chains: dict[int, list[int]], name: str) -> Iterator[Call]:
     for rows in chains.values():
         for row in rows:
-            yield replace(store.load(row), group=name, continues=row != rows[0])
+            yield store.load(row, group=name, continues=row != rows[0])
 
 
 def _restore_histories(store: CallStore) -> None:

@@ -3,10 +3,9 @@
 import hashlib
 import json
 import sqlite3
-from dataclasses import replace
 from typing import Any
 
-from hvd_train.workloads.conversation import Call, Message
+from hvd_train.workloads.conversation import Call, Message, Tool
 
 _HALF = 16  # a message's key is two digests of this length: of its gist, and of all of it
 _SCHEMA = """
@@ -29,7 +28,7 @@ def short_digest(text: str) -> str:
 
 def gists(keys: list[str]) -> list[str]:
     """Of all but system messages, which may change within a session or be common to many."""
-    return [key[:_HALF] for key in keys if not key.startswith("s")]
+    return [key[:_HALF] for key in keys if key[0] != "s"]
 
 
 class CallStore:
@@ -45,21 +44,28 @@ class CallStore:
         self.db.row_factory = sqlite3.Row
         self.db.executescript(_SCHEMA)
         self._last: list[tuple[Message, str]] = []
+        self._tools: tuple[list[Tool] | None, str] | None = None
         self._loaded: dict[str, Any] = {}
 
     def add(self, call: Call, row: int | None = None) -> None:
         """A call that is recorded twice counts once. With `row`, it replaces that one."""
         keys = self._keys(call.messages)
-        tools = self._save(call.tools, "")
+        if not self._tools or self._tools[0] != call.tools:
+            self._tools = call.tools, self._save(call.tools, "")
+        tools = self._tools[1]
         asked = keys[:-1] if call.answer else keys
-        said = [key for key in asked if not key.startswith("s")]
+        said = [key for key in asked if key[0] != "s"]
         content = short_digest("".join(keys) + tools)
         size = len(call.messages[asked.index(said[-1])]["content"]) if said else 0
         identity = call.identity
-        if not identity and (call.response_id or call.time):
+        if call.is_retold:
+            identity = json.dumps([call.group, short_digest("".join(gists(keys)))])
+        elif not identity and (call.response_id or call.time):
             identity = json.dumps([call.response_id or [call.group, call.time], content])
-        fuller = "SELECT id, (length, content) < (?, ?) FROM calls WHERE identity = ?"
-        twin = self.db.execute(fuller, [len(said), content, identity]).fetchone()
+        # Of two records, the one with more history is kept, and else the earlier one.
+        better = """SELECT id, (length, -ifnull(time, 0), content) < (?, ?, ?)
+            FROM calls WHERE identity = ?"""
+        twin = self.db.execute(better, [len(said), -(call.time or 0), content, identity]).fetchone()
         if twin and row is None and not twin[1]:
             return
         # A prompt that opens with a tool's result goes on from the call that asked for it.
@@ -82,7 +88,7 @@ class CallStore:
         row = self.db.execute(insert, list(columns.values())).lastrowid
         session = f"id {call.group}" if call.group else f"trace {call.trace or row}"
         self.db.execute("UPDATE calls SET session = ? WHERE id = ?", [session, row])
-        fields = json.dumps(vars(replace(call, messages=[], tools=None)))
+        fields = json.dumps(vars(call) | {"messages": None, "tools": None})
         body = [row, fields, " ".join(keys), tools]
         self.db.execute("REPLACE INTO bodies VALUES (?, ?, ?, ?)", body)
         tool_calls = (call.answer or {}).get("tool_calls", ())
@@ -93,13 +99,14 @@ class CallStore:
         [keys] = self.db.execute("SELECT keys FROM bodies WHERE call = ?", [row]).fetchone()
         return str(keys).split()
 
-    def load(self, row: int) -> Call:
+    def load(self, row: int, **changes: Any) -> Call:
         query = "SELECT fields, keys, tools FROM bodies WHERE call = ?"
         fields, keys, tools = self.db.execute(query, [row]).fetchone()
         keys = keys.split()
-        self._loaded = {key: self._loaded.get(key) or self.part(key) for key in [*keys, tools]}
+        known = self._loaded
+        self._loaded = {k: known[k] if k in known else self.part(k) for k in [*keys, tools]}
         parts = {"messages": [self._loaded[key] for key in keys], "tools": self._loaded[tools]}
-        return Call(**json.loads(fields) | parts)
+        return Call(**json.loads(fields) | parts | changes)
 
     def part(self, key: str) -> Any:
         [body] = self.db.execute("SELECT body FROM parts WHERE key = ?", [key]).fetchone()
