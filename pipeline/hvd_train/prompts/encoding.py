@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from hvd.base.errors import HVDError
-from hvd_train.common.config import SPLITS, PromptsConfig, Split
+from hvd_train.common.config import SPLITS, Config, Split
 from hvd_train.common.progress import note, progress
 from hvd_train.prompts.splitting import Groups, hash_split
 from hvd_train.prompts.summary import Summary
@@ -15,6 +15,9 @@ from hvd_train.workloads.conversation import BadRow, Conversation
 from hvd_train.workloads.reading import read_workload
 
 _BAD_ROWS_NAMED = 10
+_CALL_COST = 1000  # a call's own work, in tokens
+_ENCODED_PER_SAMPLED = 30  # tokens
+_LEAST_SESSIONS = 50
 _MOST_TOKENS = 8_000_000  # past this, a chain of calls goes on as a new conversation
 
 
@@ -59,9 +62,32 @@ class BadRows:
             note(f"prompts ({name}): {count} bad rows skipped, wholly or from a later turn on")
 
 
+class _Allowance:
+    """Where only a sample goes on, encoding all of a huge log would be most of the run."""
+
+    def __init__(self, sample_tokens: int, summary: Summary) -> None:
+        self._left, self._summary = _ENCODED_PER_SAMPLED * sample_tokens, summary
+        self._sessions = 0
+
+    def spend(self, turns: list[Turn]) -> None:
+        for turn in turns:
+            output = 0 if turn.logged_ids is None else len(turn.logged_ids)
+            self._left -= _CALL_COST + len(turn.prompt_ids) + output
+
+    def is_spent(self, calls_left: int) -> bool:
+        self._sessions += 1
+        is_spent = self._left <= 0 and self._sessions > _LEAST_SESSIONS
+        if is_spent:
+            self._summary.skipped["more calls than traces.sample_tokens needs"] += calls_left
+        return is_spent
+
+
 def encode_workload(
-    name: str, config: PromptsConfig, encoder: TurnEncoder, groups: Groups, summary: Summary
+    name: str, whole: Config, encoder: TurnEncoder, groups: Groups, summary: Summary
 ) -> Iterator[EncodedConversation]:
+    config, sample = whole.prompts, whole.traces.sample_tokens
+    allowance = _Allowance(sample or 0, summary)
+    is_enough = allowance.is_spent if sample else None
     wanted: dict[Split, int] = {
         split: config.per_workload.get(split, sys.maxsize) for split in SPLITS
     }
@@ -70,7 +96,9 @@ def encode_workload(
     bad_rows = BadRows(name, config.strict, summary)
     current, any_usable = EncodedConversation(name, ""), False
     with progress(f"prompts ({name})", None) as advance:
-        for row in read_workload(config.workloads[name], config.root):
+        for row in read_workload(
+            config.workloads[name], config.root, None, is_enough, whole.is_logged
+        ):
             advance(1)
             if isinstance(row, BadRow):
                 bad_rows.add(row.source, row.reason)
@@ -86,6 +114,7 @@ def encode_workload(
                     wanted[split] -= not current.turns
                     any_usable = True
                     current.add(row, turns)
+                    allowance.spend(turns)
                 if problem:
                     bad_rows.add(row.source, problem)
             elif not any(wanted.values()):

@@ -32,7 +32,9 @@ def _requests(config: Config, name: str, encoder: TurnEncoder, count: int) -> li
     def described() -> Iterator[str]:
         prompt = np.empty(0, np.int32)
         workload = config.prompts.workloads[name]
-        for row in read_workload(workload, config.prompts.root, count + _SPARE_ROWS):
+        for row in read_workload(
+            workload, config.prompts.root, count + _SPARE_ROWS, None, config.is_logged
+        ):
             if isinstance(row, BadRow):
                 bad_rows.add(row.source, row.reason)
                 continue

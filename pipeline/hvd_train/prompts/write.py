@@ -97,7 +97,7 @@ def _encode_into(
     encoder = TurnEncoder.for_target(config)
     began: list[tuple[str, float | None]] = []
     for name in config.prompts.workloads:
-        for conversation in encode_workload(name, config.prompts, encoder, groups, summary):
+        for conversation in encode_workload(name, config, encoder, groups, summary):
             pickle.dump(conversation, spool)
             began.append((conversation.group, _earliest(turn.time for turn in conversation.turns)))
             if needs_times and began[-1][1] is None:

@@ -22,7 +22,7 @@ from hvd_train.workloads.fields.labels import read_group, read_time
 from hvd_train.workloads.files.formats import find_files, is_json_named, read_rows, unreadable
 from hvd_train.workloads.logs.formats import find_format, read_log
 from hvd_train.workloads.rows import MissingColumn, Row, RowError, layout_faults
-from hvd_train.workloads.sessions.linking import sessions
+from hvd_train.workloads.sessions.linking import IsEnough, sessions
 from hvd_train.workloads.sessions.store import CallStore
 
 Items = Iterator[Conversation | BadRow]
@@ -40,20 +40,28 @@ class _Misfit(Exception):
     cure: str
 
 
-def read_workload(workload: Workload, root: Path, most_rows: int | None = None) -> Items:
+def read_workload(
+    workload: Workload,
+    root: Path,
+    most_rows: int | None = None,
+    is_enough: IsEnough | None = None,
+    is_logged: bool = False,
+) -> Items:
     """A fault of a whole file raises HVDError; a fault of one row is a BadRow.
 
     Reading is lazy, except that all logged calls are read before the first is yielded. `most_rows`
-    bounds that for a quick look.
+    bounds that for a quick look. With `is_enough`, the oldest sessions may be left out.
     """
     items: Iterable[Conversation | BadRow]
     if workload.builtin:
         items = synthetic_conversations(workload.builtin)
     else:
         items = _read_sources(workload, root)
+    if is_logged and not (workload.dataset or workload.limit or workload.group):
+        items = map(_as_flat_call, items)
     if (paper := _paper_dataset(workload)) and paper.shuffle:
         items = sorted(items, key=_shuffled_position)
-    yield from _in_sessions(islice(items, most_rows), workload.limit)
+    yield from _in_sessions(islice(items, most_rows), workload.limit, is_enough)
 
 
 def workload_files(workload: Workload, root: Path) -> list[Path]:
@@ -106,7 +114,9 @@ def _local_files(workload: Workload, root: Path) -> tuple[list[Path], Path | Non
     return [file for file in files if not file.samefile(candidates[0])], candidates[0]
 
 
-def _in_sessions(items: Iterable[Conversation | BadRow], limit: int | None) -> Items:
+def _in_sessions(
+    items: Iterable[Conversation | BadRow], limit: int | None, is_enough: IsEnough | None
+) -> Items:
     """Calls come last, once all are known. The limit counts a session as one conversation."""
     left = limit or sys.maxsize
     store = CallStore()
@@ -119,7 +129,7 @@ def _in_sessions(items: Iterable[Conversation | BadRow], limit: int | None) -> I
             left -= isinstance(item, Conversation)
             if not left:
                 return
-        for session in islice(sessions(store), left):
+        for session in islice(sessions(store, is_enough), left):
             yield from session
     except sqlite3.OperationalError as error:
         raise HVDError(
@@ -204,6 +214,13 @@ def _as_calls(conversation: Conversation, session: str | None) -> Items:
         if end and message["role"] == "assistant":
             fields = {"messages": conversation.messages[: end + 1], "format": "calls"}
             yield Call(**vars(conversation) | fields, is_retold=True)
+
+
+def _as_flat_call(item: Conversation | BadRow) -> Conversation | BadRow:
+    """A bare prompt with its answer may be a flattened history, which later prompts extend."""
+    if type(item) is Conversation and item.answer and len(item.messages) == 2:
+        return Call(**vars(item) | {"format": "calls"})
+    return item
 
 
 def _convert_rows(rows: Rows, convert: Convert) -> Items:

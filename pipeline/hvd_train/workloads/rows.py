@@ -201,7 +201,7 @@ def check_limits(source: str, value: Any) -> None:
         raise too_long(source)
 
 
-def has_too_many_values(text: str, most: int = MAX_ROW_VALUES) -> bool:
+def has_too_many_values(text: str, most: int) -> bool:
     """Counts the values in JSON text without making them."""
     if len(text) <= most or sum(map(text.count, "[{,")) <= most:
         return False

@@ -170,3 +170,27 @@ def test_preflight_names_an_empty_folder(tmp_path):
 def test_short_western_text_and_control_characters(read, text):
     assert read("a.txt", text.encode("cp1252")) == [text]
     assert read("a.txt", f"\x1b[2J +AGE- ~{{ab~}}\n{text}")[1] == text
+
+
+FLOODS = {
+    "cells.csv": (b"prompt,n\n" + b'"a\n",' * 3000, "cells.csv:2: a row of over"),
+    "values.jsonl": (b'"a"\n[' + b"0," * 200 + b"0]", "values.jsonl:2: a row of over .* values"),
+    "values.json.gz": (gzip.compress(b'{"data": [' + b"0," * 400 + b"0]}"), "too many values"),
+    "empty_lines.jsonl.gz": (gzip.compress(b"\n" * 10_000), "expands to over 200 times"),
+    "spaces.json.gz": (gzip.compress(b"[\n" + b" " * 2**21 + b"]"), "expands to over 200 times"),
+    "cell.parquet": ("a" * 10**5, "expands to over 200 times"),
+    "list.parquet": (["a" * 100] * 50, "list.parquet: a row of over .* characters"),
+    "values.parquet": ([0] * 200, "values.parquet: a row of over .* values"),
+}
+
+
+@pytest.mark.parametrize("name", FLOODS)
+def test_a_small_file_that_stands_for_a_huge_one_is_refused(read, tmp_path, monkeypatch, name):
+    for module in ("text", "csv_rows", "json_rows", "parquet_rows"):
+        for limit, value in {"MAX_ROW_CHARS": 1000, "MAX_ROW_VALUES": 100}.items():
+            monkeypatch.setattr(f"hvd_train.workloads.files.{module}.{limit}", value, raising=False)
+    content, complaint = FLOODS[name]
+    if name.endswith(".parquet"):
+        pq.write_table(pa.table({"prompt": [content]}), tmp_path / name, compression="zstd")
+    with pytest.raises(HVDError, match=complaint):
+        read(name, content if isinstance(content, bytes) else None)

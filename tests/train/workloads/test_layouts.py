@@ -107,11 +107,11 @@ def test_a_file_of_tools_serves_rows_that_have_none(read, tmp_path, keys):
 @pytest.mark.parametrize(
     ("row", "reason"),
     [
-        ({"messages": [USER | {"content": [{"type": "image_url"}]}]}, "type 'image_url'"),
+        ({"messages": [USER | {"content": [{"type": "smell"}]}]}, "type 'smell'"),
         ({"messages": [USER, {"role": "judge"}]}, "message 2: unknown role 'judge'"),
         ({"messages": [REPLY]}, "the prompt is empty"),
         ({"messages": "[{"}, "messages is not valid JSON"),
-        ({"prompt": "Hi", "tools": [{"type": "web_search"}]}, "a tool has no function name"),
+        ({"prompt": "Hi", "tools": [{"type": "function"}]}, "a tool has no function name"),
         ({"prompt": "\ud83d"}, "not valid Unicode"),
     ],
 )

@@ -39,7 +39,7 @@ def _holds_lines(path: Path, named_lines: bool) -> bool:
         lines = (line.strip() for line in iter(lambda: file.readline(MAX_ROW_CHARS), ""))
         filled = filter(None, islice(lines, _BLANK_LINES_ABOVE))
         first, second = next(filled, ""), next(filled, "")
-    if has_too_many_values(first):
+    if has_too_many_values(first, MAX_ROW_VALUES):
         return bool(second)
     try:
         _DECODER.decode(first)
@@ -55,7 +55,7 @@ def _line_rows(path: Path) -> Iterator[Row | BadRow]:
         source, text = f"{path}:{number}", line.strip().removesuffix(",")
         if not text:
             continue
-        if has_too_many_values(text):
+        if has_too_many_values(text, MAX_ROW_VALUES):
             raise too_many_values(source)
         try:
             value = _DECODER.decode(text)

@@ -33,7 +33,7 @@ def open_text(path: Path) -> TextIO:
         sample = file.read(_SAMPLE_BYTES)
     if sample.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise HVDError(f"{path} is a workbook or an archive, not text; save it as CSV (UTF-8)")
-    evidence = _FIRST_LINES.findall(sample)[0]
+    evidence = next(_FIRST_LINES.finditer(sample))[0]
     evidence += b" " * (-len(evidence) % 4)  # whole code units, in any of the encodings
     found = chardet.detect(
         evidence, max_bytes=_SAMPLE_BYTES, include_encodings=_ENCODINGS, compat_names=False

@@ -10,6 +10,7 @@ from hvd_train.workloads.conversation import Call, Message, Tool
 _HALF = 16  # a message's key is two digests of this length: of its gist, and of all of it
 _SCHEMA = """
 PRAGMA journal_mode = OFF;
+PRAGMA cache_size = -16000;
 CREATE TABLE parts (key TEXT PRIMARY KEY, body BLOB);
 CREATE TABLE bodies (call INTEGER PRIMARY KEY, fields TEXT, keys TEXT, tools TEXT);
 CREATE TABLE calls (

@@ -1,0 +1,94 @@
+"""The prompts stage on logs."""
+
+import json
+from datetime import date
+
+import pytest
+
+from hvd_train.common.config_file import build_config
+from hvd_train.common.corpus import read_requests
+from hvd_train.prompts.preview import print_preview
+from hvd_train.prompts.rendering import target_chat
+from hvd_train.prompts.write import write_prompts
+from hvd_train.workloads.conversation import user_message
+from runs import write_jsonl
+from tiny import CHATML, tiny_tokenizer
+
+START = 1_750_000_000
+
+
+def calls(sessions, output="Reply {0}.{1}"):
+    """Sessions overlap in time, and the latest come first."""
+    return [
+        {
+            "input": f"Task {session}." + "\nGo on." * step,
+            "output": output.format(session, step),
+            "timestamp": START + session + 100 * step,
+        }
+        for session in reversed(range(sessions))
+        for step in range(2)
+    ]
+
+
+@pytest.fixture
+def configure(tmp_path, model_folder):
+    def configure(rows, *overrides):
+        sections = {"target": {"model": str(model_folder)}, "traces": {"source": "logged"}}
+        return build_config(sections, overrides, write_jsonl(tmp_path / "log.jsonl", rows))
+
+    return configure
+
+
+@pytest.fixture
+def write(tmp_path, configure):
+    def write(*arguments):
+        write_prompts(configure(*arguments), tmp_path / "prompts", needs_every_split=False)
+        return read_requests(tmp_path), json.loads((tmp_path / "prompts/summary.json").read_text())
+
+    return write
+
+
+def test_the_latest_sessions_are_the_test_and_stay_whole(write):
+    requests, summary = write(calls(20))
+    sides = {(request.time - START) % 100: set() for request in requests}
+    for request in requests:
+        sides[(request.time - START) % 100].add(request.split)
+    assert [sides[n] for n in range(20)] == [{"train"}] * 14 + [{"validation"}] * 3 + [{"test"}] * 3
+    assert (summary["calls"], summary["sessions"], summary["split_by"]) == (40, 20, "time")
+    assert summary["test_outputs_in_training"] == 0
+
+
+def test_one_session_is_the_test(write):
+    requests, _ = write(calls(1))
+    assert [(request.split, request.turn) for request in requests] == [("test", 0), ("test", 1)]
+
+
+def test_repeats_images_and_failed_calls_are_counted(write, capsys):
+    seen = user_message([{"type": "image", "source": {}}])
+    failed = {"request": {"messages": [user_message("Hi")]}, "response": {"error": "busy"}}
+    _, summary = write(
+        [*calls(19, "Yes."), failed, {"messages": [seen], "output": "A cat.", "ts": 2e8}]
+    )
+    assert (summary["images"], summary["test_outputs_in_training"]) == (1, 6)
+    assert summary["skipped"] == {"It has no logged response": 1}
+    assert "6 of 6 test outputs also stand in the training data" in capsys.readouterr().err
+
+
+def test_a_log_far_larger_than_the_sample_keeps_its_latest_sessions(write):
+    requests, summary = write(calls(60), "traces.sample_tokens=100")
+    assert {request.time - START for request in requests if not request.turn} == set(range(10, 60))
+    assert (summary["calls"], list(summary["skipped"].values())) == (100, [20])
+
+
+def test_the_preview_shows_both_sides_and_no_escape_codes(configure, capsys):
+    print_preview(configure(calls(3, "\x1b[2JReply {0}.{1}")), 2)
+    _, first, second = capsys.readouterr().out.split("=== Request")
+    assert "Task 0.<end>" in first and "\\x1b[2JReply 0.0<end>" in first
+    prompt, output = second.split("--- Output")
+    assert "<start>user\nTask 0.\nGo on.<end>" in prompt and "Reply 0.1<end>" in output
+
+
+def test_a_template_is_not_told_todays_date(configure, tmp_path):
+    tiny_tokenizer("{{ strftime_now('%F') }}" + CHATML).save_pretrained(tmp_path / "dated")
+    chat = target_chat(configure([], f"target.model={tmp_path / 'dated'}"))
+    assert date.fromisoformat(chat.render([user_message("Hi")])[:10]) == date(2026, 1, 1)
