@@ -22,7 +22,7 @@ from hvd_train.workloads.fields.labels import read_group, read_time
 from hvd_train.workloads.files.formats import find_files, is_json_named, read_rows, unreadable
 from hvd_train.workloads.logs.formats import find_format, read_log
 from hvd_train.workloads.rows import MissingColumn, Row, RowError, layout_faults
-from hvd_train.workloads.sessions.linking import sessions
+from hvd_train.workloads.sessions.linking import IsEnough, sessions
 from hvd_train.workloads.sessions.store import CallStore
 
 Items = Iterator[Conversation | BadRow]
@@ -40,20 +40,28 @@ class _Misfit(Exception):
     cure: str
 
 
-def read_workload(workload: Workload, root: Path, most_rows: int | None = None) -> Items:
+def read_workload(
+    workload: Workload,
+    root: Path,
+    most_rows: int | None = None,
+    is_enough: IsEnough | None = None,
+    is_logged: bool = False,
+) -> Items:
     """A fault of a whole file raises HVDError; a fault of one row is a BadRow.
 
     Reading is lazy, except that all logged calls are read before the first is yielded. `most_rows`
-    bounds that for a quick look.
+    bounds that for a quick look. With `is_enough`, the oldest sessions may be left out.
     """
     items: Iterable[Conversation | BadRow]
     if workload.builtin:
         items = synthetic_conversations(workload.builtin)
     else:
         items = _read_sources(workload, root)
+    if is_logged and not (workload.dataset or workload.limit or workload.group):
+        items = map(_as_flat_call, items)
     if (paper := _paper_dataset(workload)) and paper.shuffle:
         items = sorted(items, key=_shuffled_position)
-    yield from _in_sessions(islice(items, most_rows), workload.limit)
+    yield from _in_sessions(islice(items, most_rows), workload.limit, is_enough)
 
 
 def workload_files(workload: Workload, root: Path) -> list[Path]:
@@ -106,7 +114,9 @@ def _local_files(workload: Workload, root: Path) -> tuple[list[Path], Path | Non
     return [file for file in files if not file.samefile(candidates[0])], candidates[0]
 
 
-def _in_sessions(items: Iterable[Conversation | BadRow], limit: int | None) -> Items:
+def _in_sessions(
+    items: Iterable[Conversation | BadRow], limit: int | None, is_enough: IsEnough | None
+) -> Items:
     """Calls come last, once all are known. The limit counts a session as one conversation."""
     left = limit or sys.maxsize
     store = CallStore()
@@ -119,7 +129,7 @@ def _in_sessions(items: Iterable[Conversation | BadRow], limit: int | None) -> I
             left -= isinstance(item, Conversation)
             if not left:
                 return
-        for session in islice(sessions(store), left):
+        for session in islice(sessions(store, is_enough), left):
             yield from session
     except sqlite3.OperationalError as error:
         raise HVDError(
@@ -149,13 +159,9 @@ def _read_sources(workload: Workload, root: Path) -> Items:
         try:
             for item in _convert_rows(rows, convert):
                 kinds.add(type(item))
-                if strays and Conversation in kinds and Call not in kinds:
-                    break
                 yield item
         except _Misfit as misfit:
             strays.append(misfit)
-        if strays and Conversation in kinds and Call not in kinds:
-            break
     # Agents keep settings and indexes beside their logs. Among prompts, such a file is a mistake.
     if strays and Call not in kinds:
         raise HVDError(f"{strays[0].row.source}: {strays[0].row.reason}; {strays[0].cure}")
@@ -181,19 +187,40 @@ def _own_items(workload: Workload, tools: list[Tool] | None, row: Row, rest: Row
     names_columns = workload.column or workload.format or workload.response
     names_columns = names_columns or (workload.tools and not workload.tools_file)
     log_format = find_format(row) if workload.path and not names_columns else None
-    opened = layouts.open_request(layouts.open_paths(row, workload))
-    items: Iterable[Conversation | BadRow]
-    if log_format:
-        items = read_log(log_format, row, rest)
+    if not log_format or workload.group or workload.time:
+        labelled = layouts.open_request(layouts.open_paths(row, workload))
     else:
+        labelled = row
+    if not log_format:
         with layout_faults("a known layout"):
-            items = [layouts.read_conversation(opened, workload)]
-    for item in items:
-        if isinstance(item, Conversation):
-            item = replace(item, tools=item.tools or tools)
-            if not (log_format and log_format.is_events):  # one event says little about the rest
-                item = _finish(item, opened, workload)
+            conversation = layouts.read_conversation(labelled, workload)
+        conversation = replace(conversation, tools=conversation.tools or tools)
+        yield from _as_calls(_finish(conversation, labelled, workload), conversation.group)
+        return
+    for item in read_log(log_format, row, rest):
+        if isinstance(item, Call):
+            item = replace(item, tools=tools) if tools and not item.tools else item
+            if not log_format.is_events:  # one event says little about the rest
+                item = _finish(item, labelled, workload)
         yield item
+
+
+def _as_calls(conversation: Conversation, session: str | None) -> Items:
+    """A chat with a session id may be saved again after each answer. Its calls count once."""
+    if isinstance(conversation, Call) or not (session and conversation.answer):
+        yield conversation
+        return
+    for end, message in enumerate(conversation.messages):
+        if end and message["role"] == "assistant":
+            fields = {"messages": conversation.messages[: end + 1], "format": "calls"}
+            yield Call(**vars(conversation) | fields, is_retold=True)
+
+
+def _as_flat_call(item: Conversation | BadRow) -> Conversation | BadRow:
+    """A bare prompt with its answer may be a flattened history, which later prompts extend."""
+    if type(item) is Conversation and item.answer and len(item.messages) == 2:
+        return Call(**vars(item) | {"format": "calls"})
+    return item
 
 
 def _convert_rows(rows: Rows, convert: Convert) -> Items:
@@ -237,11 +264,11 @@ def _finish(conversation: Conversation, row: Row, workload: Workload) -> Convers
             json.dumps([messages, conversation.tools], ensure_ascii=False, default=str).encode()
         except UnicodeEncodeError:
             raise RowError("the text is not valid Unicode; save the file as UTF-8") from None
-    return replace(
-        conversation,
-        group=read_group(row, workload.group) if workload.group else conversation.group,
-        time=read_time(row, workload.time) if workload.time else conversation.time,
-    )
+    if workload.group:
+        conversation = replace(conversation, group=read_group(row, workload.group))
+    if workload.time:
+        conversation = replace(conversation, time=read_time(row, workload.time))
+    return conversation
 
 
 def _shuffled_position(item: Conversation | BadRow) -> bytes:
