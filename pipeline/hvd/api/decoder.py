@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from functools import partial
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Self, Unpack
 
@@ -21,9 +22,10 @@ from hvd.engine.runtime import Runtime
 from hvd.engine.tenant import Tenant
 from hvd.requests.chat import Chat
 from hvd.requests.options import Keywords, Options
-from hvd.requests.prepared import PreparedRequest, Prompt
+from hvd.requests.prepared import PreparedRequest, Prompt, count_ids
 from hvd.requests.request import Request
 from hvd.requests.results import Piece, Result
+from hvd.targets.interface import Target
 from hvd.targets.loading import load_model, load_tokenizer
 from hvd.targets.model import Model
 
@@ -70,6 +72,7 @@ class Decoder:
         self._runtime.prepare(self._policy)
         self._tenant = self._runtime.new_tenant(remember)
         self._lock = EngineLock()
+        self._lock.users.add(self)
         drop_in.pass_streamer_and_tokenizer(model, to=Decoder)
 
     @classmethod
@@ -129,11 +132,10 @@ class Decoder:
         **options: Unpack[Keywords],
     ) -> list[Result]:
         """`batch_size` prompts share each pass. Prompt n samples with `seed` + n."""
-        if hasattr(prompts, "tolist"):
-            prompts = prompts.tolist()
-        if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
+        is_scalar = getattr(prompts, "ndim", None) == 0
+        if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable) or is_scalar:
             raise HVDError("Give generate_batch a list of prompts, or give one to generate.")
-        if not isinstance(batch_size, int) or batch_size < 1:
+        if not isinstance(batch_size, Integral) or batch_size < 1:
             raise HVDError(f"batch_size is {batch_size!r}; give a whole number from 1 up.")
         shared, batch = Options.of(options), []
         for number, prompt in enumerate(prompts):
@@ -143,7 +145,7 @@ class Decoder:
                 batch.append(self._prepare(prompt, max_new_tokens, own))
             except HVDError as error:
                 raise HVDError(f"prompts[{number}]: {error}") from error
-        self._lock.run(self._engine_for([prepared.request for prepared in batch], batch_size))
+        self._lock.run(self._engine_for([prepared.request for prepared in batch], int(batch_size)))
         return [prepared.result() for prepared in batch]
 
     def __call__(
@@ -164,27 +166,29 @@ class Decoder:
             )
         # A copy of our model has not been told to pass its streamer on.
         inputs.setdefault("streamer", sys._getframe(1).f_locals.get("streamer"))
-        drop_in.check(generation_config, input_ids, inputs)
+        drop_in.check(model, input_ids, generation_config, inputs)
         given = input_ids, logits_processor, stopping_criteria, generation_config
-        cause = drop_in.needs_rows_in_step(generation_config, logits_processor, stopping_criteria)
-        if cause and len(input_ids) > 1:
-            warnings.warn(f"A batch with {cause} runs in transformers' own loop.", stacklevel=2)
+        if cause := ours.target.drafts and drop_in.needs_stock_loop(ours, *given, inputs):
+            warnings.warn(f"{cause} runs in transformers' own loop.", stacklevel=2)
+        if cause or not ours.target.drafts:
             inputs.pop("tokenizer", None)
             return model._sample(*given, **inputs)
         call = drop_in.Call(ours, *given, inputs)
-        engine = self._engine_for(call.requests, len(input_ids))
+        engine = self._engine_for(call.requests, len(input_ids), call.handover)
         if inputs["streamer"] is None:
             self._lock.run(engine)
         else:  # a streamer may block, and must not hold others up
             with closing(self._lock.steps(engine)) as steps:
                 for _ in steps:
                     call.stream()
-        return call.finish()
+        with self._lock.held():  # filling the cache may take a pass
+            return call.finish()
 
     def fork(self) -> Self:
         """A decoder for another tenant: it shares the models, and has the bundle's cache only."""
         other = copy.copy(self)
         other.clear_cache()
+        self._lock.users.add(other)
         return other
 
     def clear_cache(self) -> None:
@@ -206,10 +210,13 @@ class Decoder:
     def _prepare(
         self, prompt: Prompt, most: int, options: Options, streams: bool = False
     ) -> PreparedRequest:
+        self._runtime.model.check_length(count_ids(prompt))
         rules_for = partial(self._runtime.model.rules_for, max_new_tokens=most, options=options)
         return PreparedRequest(prompt, options, self._chat, rules_for, streams)
 
-    def _engine_for(self, requests: Sequence[Request], rows: int = 1) -> Engine:
-        engine = Engine(self._runtime, self._policy, self._tenant, min(rows, len(requests)))
+    def _engine_for(
+        self, requests: Sequence[Request], rows: int = 1, target: Target | None = None
+    ) -> Engine:
+        engine = Engine(self._runtime, self._policy, self._tenant, min(rows, len(requests)), target)
         engine.add(*requests)
         return engine

@@ -14,6 +14,7 @@ from hvd.base.errors import HVDError
 from hvd.requests.request import Request
 from hvd.requests.rules import Rules
 from hvd.requests.sampling import Sampler, fresh_seed
+from hvd.targets.handover import Handover, can_hand_over
 from hvd.targets.model import Model
 
 # Generation settings that ask for what we do not compute, with the values that turn them off.
@@ -36,6 +37,7 @@ _BATCH_BOUND = (
 )
 _CACHES = ("cache", "cache_params", "past_key_values")
 _HARMLESS = ("attention_mask", "logits_to_keep", "streamer", "tokenizer", "use_cache", *_CACHES)
+_OUTPUT_CACHE = next(name for name in _CACHES if name in utils.GenerateDecoderOnlyOutput.__annotations__)
 
 
 def pass_streamer_and_tokenizer(model: Any, to: type) -> None:
@@ -78,6 +80,7 @@ class Call:
         inputs: Mapping[str, Any],
     ) -> None:
         mask = _mask(input_ids, inputs)
+        model.check_length(int(mask.sum(1).max()))
         self._model = model
         self._input_ids = input_ids
         self._processors = processors
@@ -91,6 +94,9 @@ class Call:
             name: [[] for _ in input_ids] for name in wanted if config.return_dict_in_generate
         }
         self.requests = [self._request(row, int(mask[row].sum())) for row in range(len(mask))]
+        self._cache, self.handover = _callers_cache(config, inputs), None
+        if self._cache is not None:
+            self.handover = Handover(model.target, self._cache, (~mask).sum(1).tolist())
 
     def stream(self) -> None:
         """Puts every position that all unfinished sequences have reached."""
@@ -106,6 +112,8 @@ class Call:
         if self._streamer is not None:
             self._streamer.end()
         sequences = torch.cat([self._input_ids, self._outputs().to(self._input_ids)], 1)
+        if self.handover:
+            self.handover.finish(sequences)
         if not self._config.return_dict_in_generate:
             return sequences
         pad = torch.nn.utils.rnn.pad_sequence
@@ -113,6 +121,7 @@ class Call:
             name: pad([torch.cat(row) for row in rows]).unbind()
             for name, rows in self._kept.items()
         }
+        steps[_OUTPUT_CACHE] = self._cache
         return utils.GenerateDecoderOnlyOutput(sequences, **steps)  # type: ignore[arg-type]
 
     def _outputs(self) -> Tensor:
@@ -165,6 +174,13 @@ def _mask(input_ids: Tensor, inputs: Mapping[str, Any]) -> Tensor:
     return (torch.ones_like(input_ids) if mask is None else mask).bool()
 
 
+def _callers_cache(config: Any, inputs: Mapping[str, Any]) -> Any:
+    """None where `generate` has made a cache that the caller will never see."""
+    cache = next((inputs[name] for name in _CACHES if inputs.get(name) is not None), None)
+    is_seen = config.return_dict_in_generate or getattr(cache, "_is_user_defined", False)
+    return cache if is_seen else None
+
+
 def _for_row(processor: Any, row: int) -> Any:
     """A repetition penalty holds each sequence's length of padding."""
     lengths = getattr(processor, "prompt_ignore_length", None)
@@ -183,30 +199,66 @@ def _is_known(criterion: Callable[..., Any], config: Any) -> bool:
     return False
 
 
-def needs_rows_in_step(config: Any, processors: Any, criteria: Any) -> str | None:
-    """What a batch cannot serve one sequence at a time, as it may look across them."""
+def needs_stock_loop(
+    model: Model,
+    input_ids: Tensor,
+    processors: Any,
+    criteria: Any,
+    config: Any,
+    inputs: Mapping[str, Any],
+) -> str | None:
+    """Names what only transformers' own loop can serve."""
+    mask, cache = _mask(input_ids, inputs), _callers_cache(config, inputs)
+    if (mask[:, :-1] > mask[:, 1:]).any():
+        return "A call with padding between texts"
+    if cache is not None:
+        if not can_hand_over(model.target, cache, len(mask)) or not config.use_cache:
+            return f"A call with this {type(cache).__name__}"
+        if not _ids_cover_cache(input_ids, config, inputs):
+            return "A call whose input_ids leave out the cached tokens"
+    if len(mask) == 1:
+        return None
+    # We serve a batch one sequence at a time, and these may look across them.
     for part in (*processors, *criteria):
         if isinstance(part, _BATCH_BOUND) or not type(part).__module__.startswith("transformers."):
-            return str(getattr(part, "__name__", type(part).__name__))
+            return f"A batch with {getattr(part, '__name__', type(part).__name__)}"
     # With no end token, `generate` lets a stopped sequence run on until all have stopped.
     if config._eos_token_tensor is None and not all(_is_known(each, config) for each in criteria):
-        return "stopping criteria but no end token"
+        return "A batch with stopping criteria but no end token"
     return None
 
 
-def check(config: Any, input_ids: Tensor, inputs: Mapping[str, Any]) -> None:
+def _ids_cover_cache(input_ids: Tensor, config: Any, inputs: Mapping[str, Any]) -> bool:
+    """`generate` drops a mask of all ones, and keeps only its length."""
+    mask, length = inputs.get("attention_mask"), input_ids.shape[1]
+    masked = getattr(config, "_mask_length", None) if mask is None else mask.shape[1]
+    past = int(_callers_cache(config, inputs).get_seq_length())
+    return not past or past < length == masked
+
+
+def check(model: Any, input_ids: Tensor, config: Any, inputs: Mapping[str, Any]) -> None:
     mask = _mask(input_ids, inputs)
     refused = [
         name for name, off in _REFUSED.items() if getattr(config, name, None) not in (None, off)
     ]
-    refused += [name for name in _CACHES if getattr(inputs.get(name), "_is_user_defined", False)]
-    given = {name for name, value in inputs.items() if value is not None and value is not False}
-    positions = inputs.get("position_ids")
-    if positions is not None and ((positions == mask.cumsum(1) - 1) | ~mask).all():
-        given.remove("position_ids")
-    refused += sorted(given - set(_HARMLESS))
+    refused += sorted(
+        name for name, value in inputs.items() if not _changes_nothing(name, value, model, mask)
+    )
     if refused:
         beams = " (beam search)" if refused[0] == "num_beams" else ""
         raise HVDError(f"HVD cannot honour {refused[0]}{beams}; leave it or custom_generate out.")
-    if (mask[:, :-1] > mask[:, 1:]).any():
+    if not mask[:, -1].all():
         raise HVDError("The attention_mask has padding after text; pad on the left.")
+
+
+def _changes_nothing(name: str, value: Any, model: Any, mask: Tensor) -> bool:
+    if name in _HARMLESS or value is None or value is False:
+        return True
+    if name == "position_ids":
+        if value.shape[-1] != mask.shape[1]:  # they count cached tokens that the ids leave out
+            return value.shape[-1] > mask.shape[1]
+        return bool(((value == mask.cumsum(1) - 1) | ~mask).all())
+    # A multimodal model's processor marks text with zeros, and `generate` finds no image to encode.
+    if name.endswith("token_type_ids"):
+        return model.config.get_text_config() is not model.config and not value.any()
+    return isinstance(value, Mapping) and not value

@@ -22,9 +22,10 @@ from hvd.targets.loading import (
     load_config,
     load_model,
     load_tokenizer,
-    tokenizer_fingerprint,
 )
 from hvd.targets.model import Model
+
+_MOST_PADDING = 1024  # rows by which the embeddings of one family's models differ
 
 
 @dataclass(frozen=True)
@@ -113,11 +114,11 @@ class DraftModelKind:
     def check(self, target: Any, tokenizer: Any) -> None:
         """Where a tokenizer is missing, only the two models' sizes tell."""
         check_local_weights(self.name)
-        same_tokens = load_config(self.name).get_text_config().vocab_size == target.vocab_size
+        sizes = load_config(self.name).get_text_config().vocab_size, target.vocab_size
+        same_tokens = max(sizes) - min(sizes) <= _MOST_PADDING
         if tokenizer is not None:
             with suppress(HVDError):
-                theirs = tokenizer_fingerprint(load_tokenizer(self.name))
-                same_tokens = theirs == tokenizer_fingerprint(tokenizer)
+                same_tokens = _share_ordinary_tokens(load_tokenizer(self.name), tokenizer)
         if not same_tokens:
             raise HVDError(
                 f"The draft model {self.name} has another tokenizer than the target; "
@@ -129,7 +130,15 @@ class DraftModelKind:
 
     def load(self, model: Model, tokenizer: Any) -> DraftModel:
         self.check(model.config, tokenizer)
-        small = Model(load_model(self.name, model.dtype, str(model.target.device)))
+        small = Model(load_model(self.name, model.dtype, str(model.target.device)), only_drafts=True)
         if not small.rewinds:
             raise HVDError(f"{self.name} cannot roll back its state; choose another draft model.")
-        return DraftModel(small, min(small.vocabulary, model.vocabulary), self.draft_tokens)
+        shared = min(small.vocabulary, small.logit_count, model.vocabulary, model.logit_count)
+        return DraftModel(small, shared, self.draft_tokens)
+
+
+def _share_ordinary_tokens(one: Any, other: Any) -> bool:
+    """Either may go on past the other's end, and give added tokens its own meanings."""
+    added = one.added_tokens_decoder.keys() | other.added_tokens_decoder.keys()
+    ours, theirs = ({n: token for token, n in each.get_vocab().items()} for each in (one, other))
+    return all(ours[n] == theirs[n] for n in (ours.keys() & theirs.keys()) - added)

@@ -5,6 +5,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from hvd.drafters.interface import Drafting
+from hvd.targets.handover import Handover
 from hvd.targets.interface import Session, Target
 from hvd.targets.lean.fixed import SHORTEST_SPAN, FixedSession, FixedTarget
 from hvd.targets.lean.session import LeanSession
@@ -46,6 +47,7 @@ class LastTurn:
         shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs)) - 1
         is_roomy = self._longest > _MOST_SPARE_ROOM * max(expected_length, SHORTEST_SPAN // 2)
         fits = kept and shared > 0 and kept.drafter == drafter and not is_roomy
+        fits = fits and not isinstance(target, Handover)  # which brings its own keys and values
         if kept and fits and (not isinstance(target, FixedTarget) or target.reclaim(kept.target)):
             return kept, shared
         self._longest = 0

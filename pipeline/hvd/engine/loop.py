@@ -15,7 +15,7 @@ from hvd.engine.runtime import Runtime
 from hvd.engine.tenant import Tenant
 from hvd.native.logits import top_tokens
 from hvd.requests.request import Cycle, Request
-from hvd.targets.interface import Block, Drafts, Scores
+from hvd.targets.interface import Block, Drafts, Scores, Target
 
 _FIRST_OUTPUT_ROOM = 256
 
@@ -23,8 +23,15 @@ _FIRST_OUTPUT_ROOM = 256
 class Engine:
     """Decodes up to `rows` requests in each pass. More may be added between any two steps."""
 
-    def __init__(self, runtime: Runtime, policy: Policy, tenant: Tenant, rows: int = 1) -> None:
-        self._target = target = runtime.model.target
+    def __init__(
+        self,
+        runtime: Runtime,
+        policy: Policy,
+        tenant: Tenant,
+        rows: int = 1,
+        target: Target | None = None,  # the runtime's, wrapped to go on from a caller's cache
+    ) -> None:
+        self._target = target = target or runtime.model.target
         self._runtime, self._tenant = runtime, tenant
         self._policy = Policy() if target.drafts == Drafts.NONE else policy
         self._rows = rows if target.batches else 1

@@ -1,6 +1,7 @@
 """Runs kernels on torch's own OpenMP threads. They spin when idle, and would starve ours."""
 
 import ctypes
+import os
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -11,6 +12,8 @@ from torch import Tensor
 
 from hvd.base.jit import c_function
 from hvd.native.tiles import AVX2, AVX512
+
+_PAUSE_SOFT = 1  # OpenMP's omp_pause_soft
 
 
 @cache
@@ -47,3 +50,13 @@ def _openmp() -> Any:
     start.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
     start.restype = None
     return library
+
+
+def _end_idle_threads() -> None:
+    """A forked child would wait forever for its parent's threads. Both start new ones at need."""
+    if pause := getattr(_openmp(), "omp_pause_resource_all", None):
+        pause(_PAUSE_SOFT)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_end_idle_threads)

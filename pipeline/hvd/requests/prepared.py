@@ -69,6 +69,14 @@ class PreparedRequest:
         return self.result()
 
 
+def count_ids(prompt: Any) -> int:
+    """At a glance, so that too many are refused before any is read. Text and messages have none."""
+    if shape := getattr(prompt, "shape", None):
+        return int(shape[-1])
+    is_ids = isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Integral)
+    return len(prompt) if is_ids else 0
+
+
 def _encode(prompt: Any, chat: Chat | None, options: Options) -> list[int]:
     if hasattr(prompt, "tolist"):
         prompt = (prompt[0] if prompt.ndim == 2 and len(prompt) == 1 else prompt).tolist()

@@ -1,12 +1,17 @@
 """Turns a request's tokens into text as they come, and watches for stop strings."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 _UNFINISHED = "\ufffd"  # how a tokenizer writes the first bytes of a character
+_BYTE = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+_CLEANED = 3  # the clean-up drops a space for the sake of up to so many characters, as in " n't"
 
 
 class Transcript:
+    """`text` is the part of the tokenizer's decoding that no later token can change."""
+
     def __init__(self, tokenizer: Any, stops: Sequence[str]) -> None:
         self.text = ""
         self.ends: list[int] = []  # the text's length after each token
@@ -16,20 +21,27 @@ class Transcript:
         # A token's text can depend on the one before, so the last piece is decoded again.
         self._context: list[int] = []
         self._waiting: list[int] = []
+        self._piece = ""  # the text of those that wait, should the output end here
+        self._is_in_bytes = False
         self.is_cut = False
 
     def add(self, tokens: Sequence[int]) -> bool:
         """Take in the last of `tokens`. Returns whether it completes a stop string."""
         self._waiting.append(tokens[-1])
-        piece = self._pending()
+        known = len(self._decode(self._context))
+        piece = self._decode(self._context + self._waiting)[known:]
+        is_byte = _BYTE.fullmatch(self._tokenizer.convert_ids_to_tokens(tokens[-1]) or "")
+        if is_byte or piece != self._piece:  # a skipped token does not end a run of bytes
+            self._is_in_bytes = bool(is_byte)
+        self._piece = piece
         earlier = self.text[max(0, len(self.text) - self._longest) :]
         searched = earlier + piece.rstrip(_UNFINISHED)
         if found := [searched.index(stop) for stop in self._stops if stop in searched]:
             cut = len(self.text) - len(earlier) + min(found)
             self.text, self.is_cut = (self.text + piece)[:cut], True
-        elif piece and not piece.endswith(_UNFINISHED):
+        elif piece and not self._may_change():
             self.text += piece
-            self._context, self._waiting = self._waiting, []
+            self._context, self._waiting, self._piece = self._waiting, [], ""
         self.ends.append(len(self.text))
         return self.is_cut
 
@@ -42,15 +54,18 @@ class Transcript:
 
     def finish(self) -> None:
         if not self.is_cut:
-            self.text += self._pending()
+            self.text += self._piece
             self.ends[-1] = len(self.text)
 
-    def _pending(self) -> str:
-        known = len(self._decode(self._context))
-        return self._decode(self._context + self._waiting)[known:]
+    def _may_change(self) -> bool:
+        # One bad byte token spoils its whole run, even the characters that were complete.
+        if self._is_in_bytes or self._piece.endswith(_UNFINISHED):
+            return True
+        if not self._tokenizer.clean_up_tokenization_spaces:
+            return False
+        raw = self._decode(self._context + self._waiting, clean_up_tokenization_spaces=False)
+        return " " in raw[-_CLEANED:]
 
-    def _decode(self, tokens: list[int]) -> str:
-        text: str = self._tokenizer.decode(
-            tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )
+    def _decode(self, tokens: list[int], **options: bool) -> str:
+        text: str = self._tokenizer.decode(tokens, skip_special_tokens=True, **options)
         return text

@@ -36,10 +36,21 @@ def load_model(
         raise HVDError(f"Unknown dtype {dtype!r}; use one of {', '.join(DTYPES)}.")
     place = pick_device(device)
     with loading("model", name):
-        model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+        model: Any = _model_class(load_config(name, revision)).from_pretrained(
             name, dtype=dtype, revision=revision, trust_remote_code=False
         )
     return model.to(place)
+
+
+def _model_class(config: Any) -> Any:
+    """Some multimodal checkpoints, such as Mistral 3's, load only with their wrapper."""
+    kind = type(config)
+    is_wrapper = kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and (
+        kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    )
+    if is_wrapper:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
 
 
 def load_config(name: str, revision: str | None = None) -> Any:
@@ -82,7 +93,7 @@ def loading(what: str, name: str) -> Iterator[None]:
 
 def count_parameters(config: Any) -> int:
     with loading("model", config.name_or_path), torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+        model = _model_class(config).from_config(config, trust_remote_code=False)
     return int(model.num_parameters())
 
 
@@ -93,4 +104,6 @@ def check_local_weights(name: str) -> None:
 
 
 def context_limit(config: Any) -> int:
-    return getattr(config, "max_position_embeddings", None) or sys.maxsize
+    keys = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+    limits = (getattr(config, key, None) or 0 for key in keys)
+    return next((limit for limit in limits if limit > 0), sys.maxsize)

@@ -8,14 +8,14 @@ from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer
 
 from hvd.targets.interface import Block, Drafts, Scores, Session, to_device
-from hvd.targets.slots import Inputs, SlotSession, pad_blocks
+from hvd.targets.limits import rotation_switch
+from hvd.targets.slots import Inputs, KeysAndValues, SlotSession, pad_blocks
 from hvd.targets.stock import OwnPass
 
 # Config keys of attention that depends on a key's place in the cache, which a tree scrambles.
 _PLACE_BOUND = ("window_size", "attention_chunk_size", "alibi", "attn_temperature_tuning")
-# These rotate by the longest position of the pass, so one row would change another.
-_PASS_BOUND = ("dynamic", "longrope")
 _FULL, _SLIDING = "full_attention", "sliding_attention"
+_HALVES = ("keys", "values")
 
 
 def takes_masks(own_pass: OwnPass) -> bool:
@@ -25,7 +25,7 @@ def takes_masks(own_pass: OwnPass) -> bool:
         and config._attn_implementation in ("eager", "sdpa")
         and "position_ids" in own_pass.arguments
         and not any(getattr(config, key, None) for key in _PLACE_BOUND)
-        and (getattr(config, "rope_parameters", None) or {}).get("rope_type") not in _PASS_BOUND
+        and rotation_switch(config) is None  # or one row of a pass would change another
         and set(_layer_types(config)) <= {_FULL, _SLIDING}
     )
 
@@ -60,6 +60,15 @@ class MaskedSession(SlotSession):
 
     def _memory_of(self, row: int) -> Sequence[Tensor]:
         return [memory[row] for memory in self._cache.memories.values()]
+
+    def _reserve(self, row: int, tokens: int, like: KeysAndValues) -> None:
+        for layer, halves in like.items():
+            for name, half in zip(_HALVES, halves, strict=True):
+                self._cache.room((layer, name), tokens, half)
+
+    def _layers_of(self, row: int) -> KeysAndValues:
+        memories = self._cache.memories
+        return {layer: [memories[layer, name][row] for name in _HALVES] for layer, _ in memories}
 
     def _score(self, blocks: Mapping[int, Block]) -> dict[int, Scores]:
         device, starts = self._target.device, [self.lengths[row] for row in blocks]
@@ -120,14 +129,19 @@ class _SlotCache(Cache):
         keys = self._store((layer_idx, "keys"), key_states)
         return keys, self._store((layer_idx, "values"), value_states)
 
-    def _store(self, name: tuple[int, str], new: Tensor) -> Tensor:
+    def room(self, name: tuple[int, str], span: int, like: Tensor) -> Tensor:
         memory = old = self.memories.get(name)
-        if memory is None or self._span > memory.shape[2]:
+        if memory is None or span > memory.shape[2]:
             rows, tokens = self._shape
-            tokens = tokens if self._span <= tokens else self._span * 3 // 2
-            memory = self.memories[name] = new.new_zeros(rows, new.shape[1], tokens, new.shape[3])
+            tokens = tokens if span <= tokens else span * 3 // 2
+            memory = like.new_zeros(rows, like.shape[-3], tokens, like.shape[-1])
+            self.memories[name] = memory
             if old is not None:
                 memory[:, :, : old.shape[2]] = old
+        return memory
+
+    def _store(self, name: tuple[int, str], new: Tensor) -> Tensor:
+        memory = self.room(name, self._span, new)
         chosen = self._rows.to(new.device)  # a model may lie on several devices
         memory[chosen[:, None], :, self._slots.to(new.device)] = new.transpose(1, 2)
         return memory[self._run or chosen, :, : self._span]

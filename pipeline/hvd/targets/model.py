@@ -3,6 +3,7 @@
 import sys
 import weakref
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -10,20 +11,23 @@ import torch
 from hvd.base.errors import HVDError
 from hvd.requests.options import GREEDY, Options
 from hvd.requests.rules import Rules, configured_rules
-from hvd.targets.interface import to_device
+from hvd.targets.interface import Block, Target, to_device
 from hvd.targets.lean.model import is_supported
+from hvd.targets.limits import rotation_switch
 from hvd.targets.loading import context_limit
 from hvd.targets.masked import MaskedTarget
 from hvd.targets.select import make_target
+from hvd.targets.stepwise import StepwiseTarget
 from hvd.targets.stock import StockTarget
 
 _SAMPLED = 64  # numbers of each weight, to tell models apart
+_MOST_NEW_TOKENS = 2**30  # as good as no limit, and lengths still fit the kernels' integers
 
 
 class Model:
     """It keeps the stock model alive only where it runs through that model's own forward pass."""
 
-    def __init__(self, stock: Any) -> None:
+    def __init__(self, stock: Any, only_drafts: bool = False) -> None:
         if not isinstance(stock, torch.nn.Module) or not hasattr(stock, "generation_config"):
             raise HVDError(
                 f"Expected a transformers causal language model, not {type(stock).__name__}; "
@@ -33,13 +37,15 @@ class Model:
         self.config = loaded.config.get_text_config()
         self._stock, self._generation_config = weakref.ref(loaded), loaded.generation_config
         self.dtype: torch.dtype = loaded.dtype
+        self.target = target = make_target(loaded, only_drafts)
         self.embedding: torch.Tensor = loaded.get_input_embeddings().weight.detach()
         self.vocabulary = len(self.embedding)
-        self.logit_count: int = max(self.vocabulary, getattr(self.config, "vocab_size", 0))
-        self.target = make_target(loaded)
+        is_lean = not isinstance(target, MaskedTarget | StockTarget | StepwiseTarget)
+        self.logit_count: int = self.config.vocab_size if is_lean else _count_logits(target)
         # Whether it can forget committed tokens, which a recurrent state cannot.
-        self.rewinds = not isinstance(self.target, StockTarget) or self.target.own_pass.only_attends
-        is_lean = not isinstance(self.target, MaskedTarget | StockTarget)
+        self.rewinds = (
+            target.own_pass.only_attends if isinstance(target, StockTarget) else bool(target.drafts)
+        )
         self._sample = _weight_sample(loaded) if is_lean else None
 
     @property
@@ -68,25 +74,28 @@ class Model:
         longest, ids = self.longest(prompt, max_new_tokens), to_device(prompt, self.target.device)
         return configured_rules(self.generation_config, options, ids, longest, self.logit_count)
 
+    def check_length(self, length: int) -> None:
+        if length > (limit := context_limit(self.config)):
+            raise HVDError(
+                f"The prompt has {length} tokens, but the model's context holds {limit}; "
+                "shorten it."
+            )
+
     def longest(self, prompt: Sequence[int], max_new_tokens: int) -> int:
         """Checks the request, and returns the length at which it ends."""
-        if not isinstance(max_new_tokens, int) or max_new_tokens < 1:
+        if not isinstance(max_new_tokens, Integral) or max_new_tokens < 1:
             raise HVDError(f"max_new_tokens is {max_new_tokens!r}; give a whole number from 1 up.")
         if not prompt:
             raise HVDError("The prompt is empty; give at least one token.")
-        if len(prompt) > (limit := context_limit(self.config)):
-            raise HVDError(
-                f"The prompt has {len(prompt)} tokens, but the model's context holds {limit}; "
-                "shorten it."
-            )
+        self.check_length(len(prompt))
         if min(prompt) < 0 or max(prompt) >= self.vocabulary:
             raise HVDError(
                 f"The prompt has token ids outside 0 to {self.vocabulary - 1}; "
                 "encode it with this model's tokenizer."
             )
-        most = min(max_new_tokens, self.room_after(len(prompt)))
-        switch = _rotation_switch(self.config)
-        if len(prompt) <= switch < len(prompt) + most - 1:
+        most = min(int(max_new_tokens), self.room_after(len(prompt)), _MOST_NEW_TOKENS)
+        switch = rotation_switch(self.config)
+        if switch and len(prompt) <= switch < len(prompt) + most - 1:
             raise HVDError(
                 f"This model changes its position encoding after {switch} tokens, which HVD cannot "
                 f"follow within a request; lower max_new_tokens to {switch + 1 - len(prompt)}."
@@ -94,14 +103,12 @@ class Model:
         return len(prompt) + most
 
 
+@torch.inference_mode()
+def _count_logits(target: Target) -> int:
+    """Neither the config nor the embedding tells: some models read tokens that they never write."""
+    return target.open(1, 2).verify({0: Block.of([1, 1])})[0].logits.shape[1]
+
+
 def _weight_sample(stock: Any) -> torch.Tensor:
     flat = (weight.detach().flatten() for weight in stock.parameters())
     return torch.cat([row[:: len(row) // _SAMPLED | 1] for row in flat]).cpu().view(torch.uint8)
-
-
-def _rotation_switch(config: Any) -> int:
-    """Past it, a position's rotation depends on the length of the pass that it is in."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":
-        return int(rope["original_max_position_embeddings"])
-    return context_limit(config) if rope.get("rope_type") == "dynamic" else sys.maxsize

@@ -13,7 +13,7 @@ from hvd.native.job import JOB, LAYER, QUERIES, ROW
 from hvd.native.threads import barrier_address, on_all_threads, place
 from hvd.targets.interface import Block, Drafts, Scores, Session
 from hvd.targets.lean.model import Layer, LeanModel
-from hvd.targets.slots import SlotSession, by_row, tree_rows
+from hvd.targets.slots import KeysAndValues, SlotSession, by_row, tree_rows
 
 _ALIGNMENT = 32  # the widest panel, and two vectors for the halves of a rotation
 
@@ -147,19 +147,26 @@ class NativeSession(SlotSession):
     def _forget_from(self, row: int, position: int) -> None:
         pass
 
+    def _reserve(self, row: int, tokens: int, like: KeysAndValues) -> None:
+        self._room(row, tokens)
+
+    def read(self, row: int) -> KeysAndValues:
+        dtype, layers = self._target.model.dtype, super().read(row)
+        return {number: [half.to(dtype) for half in halves] for number, halves in layers.items()}
+
     def _score(self, blocks: Mapping[int, Block]) -> dict[int, Scores]:
         model = self._target.model
         hidden, tapped = self._target.run(
-            [(block, self.lengths[row], self._room(row, block)) for row, block in blocks.items()],
+            [(each, self.lengths[row], self._room(row, len(each))) for row, each in blocks.items()],
             self._taps,
         )
         logits = model.logits(tree_rows(hidden, blocks))
         return by_row(logits, tapped.to(model.dtype) if self._taps else None, blocks)
 
-    def _room(self, row: int, block: Block) -> Tensor:
+    def _room(self, row: int, more: int) -> Tensor:
         old, length = self._memories[row], self.lengths[row]
-        if length + len(block) > old.shape[2]:
-            tokens = max(length + len(block), self._expected, old.shape[2] * 3 // 2)
+        if length + more > old.shape[2]:
+            tokens = max(length + more, self._expected, old.shape[2] * 3 // 2)
             self._memories[row] = self._target.new_memory(tokens)
             self._memories[row][:, :, :length] = old[:, :, :length]
         return self._memories[row]

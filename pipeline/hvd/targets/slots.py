@@ -13,6 +13,9 @@ from hvd.targets.interface import Block, Scores, to_device
 PROMPT_CHUNK = 512  # bounds the mask and the activations of a long prompt
 _MOST_UNSEEN = 16  # in a shared pass; prompts differ too much in length to be padded to one
 
+# By layer, one sequence's keys and its values, each as [heads, positions, head size].
+KeysAndValues = Mapping[int, Sequence[Tensor]]
+
 
 class SlotSession(ABC):
     """A row's memory is valid up to its length, and past it holds the last block."""
@@ -27,6 +30,30 @@ class SlotSession(ABC):
     @abstractmethod
     def _score(self, blocks: Mapping[int, Block]) -> dict[int, Scores]:
         """One pass. It may scribble past the length of any row between those of `blocks`."""
+
+    @abstractmethod
+    def _reserve(self, row: int, tokens: int, like: KeysAndValues) -> None:
+        """Make room for the row's first tokens."""
+
+    def _layers_of(self, row: int) -> KeysAndValues:
+        (memory,) = self._memory_of(row)
+        return {number: layer.chunk(2) for number, layer in enumerate(memory)}
+
+    def write(self, row: int, length: int, given: KeysAndValues) -> None:
+        """Start an empty row at `length`. A layer with a window may lack the first positions."""
+        self._reserve(row, length, given)
+        layers = self._layers_of(row)
+        for number, halves in given.items():
+            for ours, theirs in zip(layers[number], halves, strict=True):
+                held = min(length, theirs.shape[1])
+                ours[:, length - held : length] = theirs[:, -held:]
+        self.lengths[row] = length
+
+    def read(self, row: int) -> KeysAndValues:
+        return {
+            number: [half[:, : self.lengths[row]] for half in halves]
+            for number, halves in self._layers_of(row).items()
+        }
 
     def verify(self, blocks: Mapping[int, Block]) -> dict[int, Scores]:
         short = {row: block for row, block in blocks.items() if len(block.unseen) <= _MOST_UNSEEN}

@@ -6,9 +6,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import DynamicCache
 
 from hvd.targets.interface import Block, Drafts, Scores, Session
+
+# Cache layers that hold keys and values only. A dummy stands for a layer that reads another's.
+PLAIN_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer"}
 
 
 class OwnPass:
@@ -23,10 +26,8 @@ class OwnPass:
             (name for name in ("cache", "cache_params") if name in self.arguments),
             "past_key_values",
         )
-        layers = {type(layer) for layer in DynamicCache(config=self.config).layers}
-        self.only_attends = layers <= {DynamicLayer, DynamicSlidingWindowLayer} and not getattr(
-            model, "_is_stateful", False
-        )
+        layers = {type(layer).__name__ for layer in DynamicCache(config=self.config).layers}
+        self.only_attends = layers <= PLAIN_LAYERS and not getattr(model, "_is_stateful", False)
 
     def __call__(
         self, cache: Any, last: int, taps: Sequence[int], **inputs: Any
@@ -45,12 +46,12 @@ class OwnPass:
 
 
 class StockTarget:
+    drafts = Drafts.CHAINS
     batches = False
 
-    def __init__(self, model: Any, drafts: Drafts = Drafts.CHAINS) -> None:
+    def __init__(self, model: Any) -> None:
         self.own_pass = OwnPass(model)
         self.device: torch.device = model.device
-        self.drafts = drafts
 
     def open(self, rows: int, tokens: int, taps: Sequence[int] = ()) -> Session:
         return StockSession(self, rows, taps)
@@ -63,7 +64,7 @@ class StockSession:
         self.lengths = [0] * rows
         self._target = target
         self._taps = taps
-        self._records = target.drafts > Drafts.NONE and not target.own_pass.only_attends
+        self._records = not target.own_pass.only_attends
         self._caches = [self._new_cache() for _ in range(rows)]
         self._tree_sizes = [1] * rows
 
@@ -87,11 +88,22 @@ class StockSession:
         """Nothing stays: a model's own pass may change with adapters or the prompt's length."""
         self._caches[row], self.lengths[row] = self._new_cache(), 0
 
+    def adopt(self, row: int, cache: Any) -> None:
+        """Go on from a caller's cache. Its windows drop old keys, unless they record too."""
+        self._caches[row], self.lengths[row] = cache, int(cache.get_seq_length())
+        self._records = True
+
+    def release(self, row: int) -> None:
+        """Nothing but `crop` empties a record, and `generate` never calls it."""
+        for layer in self._caches[row].layers:
+            if hasattr(layer, "record_past"):
+                layer.record_past = False
+
     def _new_cache(self) -> Any:
         if self._records:
             return DynamicCache(config=self._target.own_pass.config)
         # Without a config every layer keeps all its keys, so sliding windows roll back too.
-        return DynamicCache() if self._target.drafts > Drafts.NONE else None
+        return DynamicCache()
 
     def _run(self, row: int, block: Block) -> Scores:
         device, start, size = self._target.device, self.lengths[row], len(block.tree)

@@ -36,12 +36,20 @@ def is_supported(model: Any) -> bool:
     return (
         config.hidden_act == "silu"
         and config.rope_parameters["rope_type"] in _FIXED_ROTATIONS
-        and "sliding_attention" not in (getattr(config, "layer_types", None) or ())
+        and not _has_window(config)
         and all(type(module) is nn.Linear for module in projections)
         and all(type(module.weight) is nn.Parameter for module in projections)
         and not any(map(_is_hooked, model.modules()))
         and len({(weight.device, weight.dtype) for weight in model.parameters()}) == 1
     )
+
+
+def _has_window(config: Any) -> bool:
+    """Llama's layers know of none, but `generate` trims their cache by a stray setting."""
+    if kinds := getattr(config, "layer_types", None):
+        return set(kinds) != {"full_attention"}
+    windows = (getattr(config, key, None) for key in ("sliding_window", "attention_chunk_size"))
+    return any(window and window < config.max_position_embeddings for window in windows)
 
 
 def _is_hooked(module: nn.Module) -> bool:

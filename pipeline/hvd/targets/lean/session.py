@@ -6,7 +6,7 @@ from torch import Tensor
 
 from hvd.targets.interface import Block, Drafts, Scores, Session, to_device
 from hvd.targets.lean.model import LeanModel
-from hvd.targets.slots import SlotSession, by_row, pad_blocks, tree_rows
+from hvd.targets.slots import KeysAndValues, SlotSession, by_row, pad_blocks, tree_rows
 
 
 class LeanTarget:
@@ -30,6 +30,9 @@ class LeanSession(SlotSession):
 
     def _memory_of(self, row: int) -> Sequence[Tensor]:
         return [self.memory[:, row]]
+
+    def _reserve(self, row: int, tokens: int, like: KeysAndValues) -> None:
+        self._make_room(tokens)
 
     def _score(self, blocks: Mapping[int, Block]) -> dict[int, Scores]:
         """Rows between the blocks' take part as padding, which costs attention only."""
