@@ -27,7 +27,7 @@ from hvd.base.tree import Tree
 from hvd.targets import limits
 from hvd.targets.interface import Drafts
 from hvd.targets.select import make_target
-from tiny_families import CAUSAL, FAMILIES, VOCABULARY, WINDOW, tiny_family
+from tiny_families import CAUSAL, FAMILIES, OPTIONAL_WINDOWS, VOCABULARY, WINDOW, tiny_family
 
 PAGE, MARK = Path(__file__).parents[1] / "docs" / "models.md", "<!-- generated from here -->"
 PROMPT_LENGTHS, NEW_TOKENS = (1, WINDOW - 3, 2 * WINDOW + 5), 2 * WINDOW + 2
@@ -112,12 +112,14 @@ def compare(model, prompts, expected):
     return PATHS[type(target).__name__]
 
 
-def try_family(family):
+def try_family(family, **changes):
     """Its outcome, and a reason where there is no path."""
     rng = random.Random(family)
     prompts = [rng.choices(range(3, VOCABULARY - 1), k=length) for length in PROMPT_LENGTHS]
+    if family == "recurrent_gemma":  # after one token, its generate goes on from the last call
+        prompts[0] *= 2
     try:
-        model = tiny_family(family)
+        model = tiny_family(family, **changes)
         expected = [generate(model, torch.tensor([prompt])) for prompt in prompts]
     except Exception as error:
         return "not run", f"{type(error).__name__}: {' '.join(str(error).split())[:110]}"
@@ -162,6 +164,10 @@ def main():
         # Costs as on a GPU, so that batches draft.
         with mock.patch("hvd.engine.runtime.pass_costs", lambda _: PassCosts.linear(0.005)):
             outcomes[family] = try_family(family)
+            if family in OPTIONAL_WINDOWS:
+                windowed = try_family(family, **OPTIONAL_WINDOWS[family])
+                if windowed[0] != "trees":
+                    outcomes[family] = "differs", f"with a window: {windowed}"
         print(family, *outcomes[family], sep="\t", flush=True)
         if kept:
             kept.write_text(json.dumps(outcomes))

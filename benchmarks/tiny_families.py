@@ -11,6 +11,13 @@ MULTIMODAL = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 FAMILIES = sorted({*CAUSAL, *MULTIMODAL})
 VOCABULARY, WINDOW = 96, 12
 _MOST_PARAMETERS = 30e6
+# These have no window by default, but some of their checkpoints do.
+_WINDOWED = {"sliding_window": WINDOW}
+_SWITCHED = _WINDOWED | {"use_sliding_window": True, "max_window_layers": 2}
+OPTIONAL_WINDOWS = {
+    **dict.fromkeys(("ministral3", "mixtral", "phi3", "phimoe", "starcoder2"), _WINDOWED),
+    **dict.fromkeys(("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3"), _SWITCHED),
+}
 
 # A number in a family's default config is replaced by the first entry whose pattern matches its key.
 _SIZES = {
@@ -31,7 +38,7 @@ _SIZES = {
     r".*intermediate_size.*|.*ffn_(dim|hidden_size)|dff|d_inner|dim_ff|feed_forward_size": 48,
     r".*_(low)?rank|hc_lowrank|.*state_size|mamba_d_state|hidden_size_per_layer_input": 8,
     r".*hidden_(size|dim)|d_model|n_embd|.*emb(ed|edding)?_(proj_)?(dim|size)|lru_width": 32,
-    r"(projection|output|mlp|text|vision)_dim|width": 32,
+    r"(projection|output|mlp|text|vision)_dim|width|hidden_size_global": 32,
 }
 _DEPTHS = r"num_hidden_layers|n_layers?|num_layers|(num_)?(de|en)coder_layers|num_blocks|depth"
 _MLA = {"num_key_value_heads": 4}
@@ -92,10 +99,10 @@ _CHANGES = {
 }
 
 
-def tiny_family(family):
+def tiny_family(family, **changes):
     torch.manual_seed(0)
     default = AutoConfig.for_model(family)
-    config = AutoConfig.for_model(family, **_shrunk(default))
+    config = AutoConfig.for_model(family, **_shrunk(default) | changes)
     auto = AutoModelForCausalLM if family in CAUSAL else AutoModelForImageTextToText
     with torch.device("meta"):
         if auto.from_config(config).num_parameters() > _MOST_PARAMETERS:
@@ -140,8 +147,6 @@ def _shrunk(default, is_text=True):
     changes = {key: value for key, value in changes.items() if key not in fixed}
     if rope := _shrunk_rope(values.get("rope_parameters")):
         changes["rope_parameters"] = rope
-    if values.get("sliding_window", 0) is None and default.model_type in ("mistral", "mixtral", "phi3", "phimoe", "starcoder2"):
-        changes["sliding_window"] = WINDOW
     return changes | _CHANGES.get(default.model_type, {})
 
 

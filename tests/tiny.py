@@ -2,7 +2,7 @@
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 CHATML = (
     "{% for message in messages %}"
@@ -24,6 +24,19 @@ SIZES = {
     "eos_token_id": None,
     "pad_token_id": None,
 }
+WINDOWS = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+# Gemma 4's last two layers read the keys and values of its first two.
+SHARING = {
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "sliding_window": 6,
+    "layer_types": WINDOWS["layer_types"] * 2,
+    "head_dim": 8,
+    "global_head_dim": 8,
+    "vocab_size_per_layer_input": VOCABULARY,
+    "hidden_size_per_layer_input": 8,
+}
+RECURRENT = {"head_dim": 16, "layer_types": ["linear_attention", "full_attention"]}
 
 
 def tiny_model(family="llama", seed=0, attention="sdpa", **changes):
@@ -43,6 +56,18 @@ def native_model(family="llama", **changes):
     for weight in model.parameters():
         weight.data = weight.data.bfloat16().float()
     return model
+
+
+def tiny_wrapper(family, **text):
+    """A language model inside a multimodal checkpoint."""
+    torch.manual_seed(0)
+    vision = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision |= {"intermediate_size": 16, "image_size": 32, "patch_size": 2}
+    if family == "mistral3":
+        vision["model_type"], text["model_type"] = "pixtral", "mistral"
+    text = SIZES | {"head_dim": 8} | text
+    config = AutoConfig.for_model(family, text_config=text, vision_config=vision)
+    return AutoModelForImageTextToText.from_config(config).eval()
 
 
 def tiny_tokenizer(template=CHATML, extra=()):

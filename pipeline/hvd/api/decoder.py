@@ -22,11 +22,11 @@ from hvd.engine.runtime import Runtime
 from hvd.engine.tenant import Tenant
 from hvd.requests.chat import Chat
 from hvd.requests.options import Keywords, Options
-from hvd.requests.prepared import PreparedRequest, Prompt, count_ids
+from hvd.requests.prepared import PreparedRequest, Prompt
 from hvd.requests.request import Request
 from hvd.requests.results import Piece, Result
 from hvd.targets.interface import Target
-from hvd.targets.loading import load_model, load_tokenizer
+from hvd.targets.loading import context_limit, load_model, load_tokenizer
 from hvd.targets.model import Model
 
 
@@ -210,9 +210,10 @@ class Decoder:
     def _prepare(
         self, prompt: Prompt, most: int, options: Options, streams: bool = False
     ) -> PreparedRequest:
-        self._runtime.model.check_length(count_ids(prompt))
-        rules_for = partial(self._runtime.model.rules_for, max_new_tokens=most, options=options)
-        return PreparedRequest(prompt, options, self._chat, rules_for, streams)
+        model = self._runtime.model
+        rules_for = partial(model.rules_for, max_new_tokens=most, options=options)
+        limit = context_limit(model.config)
+        return PreparedRequest(prompt, options, self._chat, rules_for, streams, limit)
 
     def _engine_for(
         self, requests: Sequence[Request], rows: int = 1, target: Target | None = None

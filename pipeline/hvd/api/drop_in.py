@@ -12,21 +12,13 @@ from transformers.generation import logits_process, stopping_criteria, utils
 
 from hvd.base.errors import HVDError
 from hvd.requests.request import Request
-from hvd.requests.rules import Rules
+from hvd.requests.rules import OTHER_SEARCHES, Rules
 from hvd.requests.sampling import Sampler, fresh_seed
 from hvd.targets.handover import Handover, can_hand_over
 from hvd.targets.model import Model
 
 # Generation settings that ask for what we do not compute, with the values that turn them off.
-_REFUSED = {
-    "num_beams": 1,
-    "penalty_alpha": 0,
-    "dola_layers": None,
-    "constraints": None,
-    "force_words_ids": None,
-    "output_attentions": False,
-    "output_hidden_states": False,
-}
+_REFUSED = OTHER_SEARCHES | {"output_attentions": False, "output_hidden_states": False}
 # These hold a row of state for each sequence.
 _BATCH_BOUND = (
     logits_process.EncoderNoRepeatNGramLogitsProcessor,
@@ -80,7 +72,6 @@ class Call:
         inputs: Mapping[str, Any],
     ) -> None:
         mask = _mask(input_ids, inputs)
-        model.check_length(int(mask.sum(1).max()))
         self._model = model
         self._input_ids = input_ids
         self._processors = processors
@@ -211,8 +202,10 @@ def needs_stock_loop(
     mask, cache = _mask(input_ids, inputs), _callers_cache(config, inputs)
     if (mask[:, :-1] > mask[:, 1:]).any():
         return "A call with padding between texts"
+    if config.cache_implementation == "quantized":  # which changes the logits
+        return "A call with a quantised cache"
     if cache is not None:
-        if not can_hand_over(model.target, cache, len(mask)) or not config.use_cache:
+        if not can_hand_over(model.target, cache, mask) or not config.use_cache:
             return f"A call with this {type(cache).__name__}"
         if not _ids_cover_cache(input_ids, config, inputs):
             return "A call whose input_ids leave out the cached tokens"

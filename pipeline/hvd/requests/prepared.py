@@ -1,6 +1,7 @@
 """Makes a request out of what a caller gives."""
 
 import operator
+import sys
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -8,7 +9,7 @@ from numbers import Integral
 from typing import Any
 
 from hvd.base.errors import HVDError
-from hvd.requests.chat import Chat, Message
+from hvd.requests.chat import Chat, Message, TooLong
 from hvd.requests.options import Options
 from hvd.requests.request import Request
 from hvd.requests.results import Piece, Result, result_of
@@ -28,8 +29,9 @@ class PreparedRequest:
         chat: Chat | None,
         rules_for: Callable[[list[int]], Rules],
         streams: bool = False,
+        limit: int = sys.maxsize,  # a prompt far past it is refused before it is read
     ) -> None:
-        ids = _encode(prompt, chat, options)
+        ids = _encode(prompt, chat, options, limit)
         rules, self._chat, self._transcript = rules_for(ids), chat, None
         if (stops := rules.stop_strings) or streams:
             tokenizer = _need(chat, "stop strings and streams need it").tokenizer
@@ -69,25 +71,19 @@ class PreparedRequest:
         return self.result()
 
 
-def count_ids(prompt: Any) -> int:
-    """At a glance, so that too many are refused before any is read. Text and messages have none."""
-    if shape := getattr(prompt, "shape", None):
-        return int(shape[-1])
-    is_ids = isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Integral)
-    return len(prompt) if is_ids else 0
-
-
-def _encode(prompt: Any, chat: Chat | None, options: Options) -> list[int]:
+def _encode(prompt: Any, chat: Chat | None, options: Options, limit: int) -> list[int]:
     if hasattr(prompt, "tolist"):
         prompt = (prompt[0] if prompt.ndim == 2 and len(prompt) == 1 else prompt).tolist()
     if isinstance(prompt, Sequence) and not prompt:
         return []
     if isinstance(prompt, Sequence) and all(isinstance(turn, Mapping) for turn in prompt):
-        return _need(chat, "chat messages need it").encode_messages(prompt, options.tools)
+        return _need(chat, "chat messages need it").encode_messages(prompt, options.tools, limit)
     if options.tools:
         raise HVDError("Tools go into the chat template; give the prompt as chat messages.")
     if isinstance(prompt, str):
-        return _need(chat, "text needs it").encode_text(prompt)
+        return _need(chat, "text needs it").encode_text(prompt, limit)
+    if isinstance(prompt, Sequence) and len(prompt) > limit and isinstance(prompt[0], Integral):
+        raise TooLong(str(len(prompt)), limit)
     if isinstance(prompt, Sequence) and all(isinstance(token, Integral) for token in prompt):
         return [operator.index(token) for token in prompt]
     raise HVDError("Give one prompt: text, a list of chat messages, or a list of token ids.")

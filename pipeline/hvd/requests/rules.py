@@ -17,7 +17,14 @@ FinishReason = Literal["stop", "length"]
 Processor = Callable[[Any, Any], Any]  # as transformers': ids and scores, for a batch of one
 
 # Settings that change the output and are not honoured, with the values that turn them off.
-_REFUSED = {"num_beams": 1, "guidance_scale": 1, "penalty_alpha": 0}
+OTHER_SEARCHES: dict[str, object] = {
+    "num_beams": 1,
+    "penalty_alpha": 0,
+    "dola_layers": None,
+    "constraints": None,
+    "force_words_ids": None,
+}
+_REFUSED = OTHER_SEARCHES | {"guidance_scale": 1, "token_healing": False}
 _LEAST_TEMPERATURE = 1e-5  # below it, logits could overflow, and sampling is all but greedy
 
 

@@ -13,11 +13,11 @@ from hvd.targets.slots import SlotSession
 from hvd.targets.stock import PLAIN_LAYERS, StockSession, StockTarget
 
 
-def can_hand_over(target: Target, cache: Any, rows: int) -> bool:
+def can_hand_over(target: Target, cache: Any, mask: Tensor) -> bool:
     if type(cache) is not DynamicCache or cache.offloading:
         return False
     if isinstance(target, StockTarget):  # it works on the cache itself
-        return rows == 1
+        return len(mask) == 1 and bool(mask.all())
     return {type(layer).__name__ for layer in cache.layers} <= PLAIN_LAYERS
 
 
@@ -44,7 +44,7 @@ class Handover:
             held = {
                 number: (layer.keys[row], layer.values[row])
                 for number, layer in enumerate(self._cache.layers)
-                if getattr(layer, "is_initialized", False)
+                if layer.keys is not None
             }
             session.write(row, self._past - padding, held)
 

@@ -7,10 +7,11 @@ from typing import Any
 from hvd.targets.interface import Drafts
 from hvd.targets.loading import context_limit
 
-LONGEST_PROBED = 128  # a probe is twice as long as the limit that it crosses
+LONGEST_PROBED = 64  # crossing a limit costs about as many steps of `generate`
 
 _LIMIT = re.compile(
     r"window|chunk|local_att|local_tok|block_size|mem_len|floor|extent|sink|span|distance|stride"
+    r"|^original_max_position"  # Phi's `generate` drops its cache there
 )
 # Attention that picks keys by their scores. Passes of other shapes break ties in other ways, and a
 # probe that agrees has only met no tie.
@@ -20,8 +21,15 @@ _NO_LENGTH = re.compile(r"(pattern|layers?|feed_forward)$|vision|audio|depth_dec
 # benchmarks/model_families.py has shown these right past their windows, and checks this table.
 _VOUCHED = {
     Drafts.TREES: """
+        afmoe beam big_bird cohere2 cohere2_moe cohere_compass_text cwm dory dots1 ergo exaone4
+        exaone_moe flint gemma2 gemma3_text gemma3n_text gemma4_text gemma4_unified_text gpt_oss
+        granite_swa granitemoe_swa kolibri1 laguna mellum mimo_v2_flash ministral ministral3 mistral
+        mixtral modernbert-decoder muse_glimmer_text olmo3 phi3 phimoe qwen2 qwen2_moe qwen3
+        qwen3_moe smollm3 starcoder2 step3p5 vaultgemma
     """,
     Drafts.CHAINS: """
+        bamba bigbird_pegasus falcon_h1 gpt_neo granitemoehybrid inkling2_loop_text inkling2_text
+        inkling_text lara_mini lfm3 llama4_text mamba2 nemotron_h zamba2
     """,
 }
 
@@ -61,8 +69,10 @@ def _is_built_in(config: Any) -> bool:
 
 
 def _limits(config: Any) -> dict[str, int]:
-    context = context_limit(config)
-    return {key: n for key, n in _numbers(config.to_dict()) if _LIMIT.search(key) and n < context}
+    context, settings = context_limit(config), config.to_dict()
+    if rotation_switch(config):  # which no request may cross
+        settings.pop("original_max_position_embeddings", None)
+    return {key: n for key, n in _numbers(settings) if _LIMIT.search(key) and n < context}
 
 
 def _numbers(value: object, key: str = "") -> Iterator[tuple[str, int]]:

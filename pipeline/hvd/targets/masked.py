@@ -113,7 +113,9 @@ class _SlotCache(Cache):
     """Writes the keys and values of a pass where `aim` said, and returns those rows' memory."""
 
     def __init__(self, rows: int, tokens: int, layers: int) -> None:
-        super().__init__(layers=[DynamicLayer() for _ in range(layers)])
+        # A model that adds layers to its cache fails on a tuple, and so takes another path.
+        fixed: Any = tuple(DynamicLayer() for _ in range(layers))
+        super().__init__(layers=fixed)
         self.memories: dict[tuple[int, str], Tensor] = {}
         self._shape = rows, tokens
 

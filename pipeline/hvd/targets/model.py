@@ -74,20 +74,17 @@ class Model:
         longest, ids = self.longest(prompt, max_new_tokens), to_device(prompt, self.target.device)
         return configured_rules(self.generation_config, options, ids, longest, self.logit_count)
 
-    def check_length(self, length: int) -> None:
-        if length > (limit := context_limit(self.config)):
-            raise HVDError(
-                f"The prompt has {length} tokens, but the model's context holds {limit}; "
-                "shorten it."
-            )
-
     def longest(self, prompt: Sequence[int], max_new_tokens: int) -> int:
         """Checks the request, and returns the length at which it ends."""
         if not isinstance(max_new_tokens, Integral) or max_new_tokens < 1:
             raise HVDError(f"max_new_tokens is {max_new_tokens!r}; give a whole number from 1 up.")
         if not prompt:
             raise HVDError("The prompt is empty; give at least one token.")
-        self.check_length(len(prompt))
+        if len(prompt) > (limit := context_limit(self.config)):
+            raise HVDError(
+                f"The prompt has {len(prompt)} tokens, but the model's context holds {limit}; "
+                "shorten it."
+            )
         if min(prompt) < 0 or max(prompt) >= self.vocabulary:
             raise HVDError(
                 f"The prompt has token ids outside 0 to {self.vocabulary - 1}; "

@@ -39,6 +39,9 @@ class StepwiseSession:
         self.lengths = [0] * rows
         self._model, self._taps = model, taps
         self._rows: dict[int, tuple[Any, Tensor, dict[str, Any]]] = {}  # as `_prepared` returns
+        # RecurrentGemma keeps its state in its layers, where another sequence would overwrite it.
+        self._modules = [vars(module) for module in model.modules()]
+        self._states: dict[int, list[tuple[dict[str, Any], str, Tensor]]] = {}
 
     def verify(self, blocks: Mapping[int, Block]) -> dict[int, Scores]:
         return {row: self._run(row, block) for row, block in blocks.items()}
@@ -62,6 +65,8 @@ class StepwiseSession:
             )
         else:
             model, ids, state = self._rows[row]
+            for attributes, name, tensor in self._states[row]:
+                attributes[name] = tensor
             ids = torch.cat([ids, ids.new_tensor([block.tokens])], 1)
         new = None if is_first or not state["use_cache"] else 1
         inputs = model.prepare_inputs_for_generation(
@@ -72,9 +77,17 @@ class StepwiseSession:
         with evaluating(model):
             outputs = model(**inputs, return_dict=True)
         self._rows[row] = model, ids, model._update_model_kwargs_for_generation(outputs, state)
+        places = _loose_tensors(self._modules) if is_first else self._states[row]
+        self._states[row] = [(held, name, held[name]) for held, name, _ in places]
         self.lengths[row] += len(block.unseen)
         tapped = [outputs.hidden_states[layer][0, -len(block) :] for layer in self._taps]
         return Scores(outputs.logits[0, -1:], torch.cat(tapped, -1) if tapped else None)
+
+
+def _loose_tensors(modules: list[dict[str, Any]]) -> list[tuple[dict[str, Any], str, Tensor]]:
+    """Those that are neither parameters nor buffers."""
+    items = ((held, name, value) for held in modules for name, value in held.items())
+    return [item for item in items if isinstance(item[2], Tensor)]
 
 
 def _prepared(

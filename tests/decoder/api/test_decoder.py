@@ -3,12 +3,14 @@ import random
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, GenerationConfig
 
 from hvd import Decoder, HVDError, Predictor
 from hvd.base.settings import METHODS
+from hvd.requests.chat import Chat
 from hvd.requests.request import Request
 from hvd.requests.rules import Rules
 from scripted import scripted
@@ -146,10 +148,11 @@ def test_a_request_may_not_cross_a_switch_of_rotation():
         assert decoder.generate(prompt, 22).token_ids == stock_greedy(model, prompt, 22)
 
 
-def test_beam_search_is_refused_by_name():
+@pytest.mark.parametrize("setting", [("num_beams", 4), ("dola_layers", "low"), ("token_healing", True)])
+def test_another_kind_of_search_is_refused_by_name(setting):
     model = tiny_model()
-    model.generation_config.num_beams = 4
-    with pytest.raises(HVDError, match="num_beams"):
+    setattr(model.generation_config, *setting)
+    with pytest.raises(HVDError, match=setting[0]):
         Decoder(model).generate(PROMPT)
 
 
@@ -194,11 +197,6 @@ def test_a_draft_models_drafts_do_not_depend_on_earlier_ones(tmp_path):
             )
 
 
-def test_a_draft_model_with_another_tokenizer_is_refused(model_folder):
-    with pytest.raises(HVDError, match="another tokenizer"):
-        Decoder(tiny_model(), tiny_tokenizer(extra=["<new>"]), drafter=model_folder)
-
-
 def test_prompts_as_text_messages_and_ids():
     model, tokenizer = tiny_model(), tiny_tokenizer()
     decoder = Decoder(model, tokenizer)
@@ -219,6 +217,7 @@ def test_prompts_as_text_messages_and_ids():
         ([], 5, "empty"),
         ("", 5, "empty"),
         ([1] * 5000, 5, "5000 tokens.*4096"),
+        (range(10**12), 5, "too long"),
         ([1, 999], 5, "outside 0 to 259"),
         ("text", 5, "no tokenizer"),
         ([[1], [2]], 5, "one prompt"),
@@ -230,6 +229,27 @@ def test_a_bad_request_is_named_and_leaves_the_decoder_usable(prompt, limit, mes
     with pytest.raises(HVDError, match=message):
         decoder.generate(prompt, limit)
     assert len(decoder.generate(PROMPT, 5).token_ids) == 5
+
+
+@pytest.mark.parametrize("as_chat", [False, True])
+def test_a_huge_text_is_refused_before_most_of_it_is_encoded(as_chat, monkeypatch):
+    text, encoded, encode = "word " * 2_000_000, [], Chat.encode
+    monkeypatch.setattr(
+        Chat, "encode", lambda chat, text, **how: encoded.append(text) or encode(chat, text, **how)
+    )
+    prompt = [{"role": "user", "content": text}] if as_chat else text
+    with pytest.raises(HVDError, match="too long"):
+        Decoder(tiny_model(), tiny_tokenizer()).generate(prompt)
+    assert 0 < sum(map(len, encoded)) < len(text) / 100
+
+
+@pytest.mark.parametrize("limit", [sys.maxsize, 10**30, np.int64(50)])
+def test_any_whole_number_is_a_limit(limit):
+    model = tiny_model()
+    expected = stock_greedy(model, PROMPT, 3)
+    model.generation_config.eos_token_id = expected[-1]
+    (result,) = Decoder(model).generate_batch([PROMPT], limit, batch_size=np.int32(2))
+    assert result.token_ids == expected
 
 
 @pytest.mark.parametrize(

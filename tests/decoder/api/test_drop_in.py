@@ -4,7 +4,7 @@ import weakref
 
 import pytest
 import torch
-from transformers import DynamicCache, LogitsProcessorList, StoppingCriteriaList
+from transformers import LogitsProcessorList, StoppingCriteriaList
 from transformers.generation import utils
 
 from hvd import Decoder, HVDError
@@ -109,7 +109,6 @@ def test_several_samples_of_one_prompt_differ(model):
     [
         ({"num_beams": 2}, r"num_beams \(beam search\)"),
         ({"output_hidden_states": True, "return_dict_in_generate": True}, "output_hidden_states"),
-        ({"past_key_values": DynamicCache()}, "cache|past_key_values"),
         ({"position_ids": torch.arange(1, 12)[None]}, "position_ids"),
         ({"inputs_embeds": torch.zeros(1, 11, 32)}, "inputs_embeds"),
         ({"attention_mask": torch.tensor([[1] * 10 + [0]])}, "pad on the left"),

@@ -6,10 +6,9 @@ import pytest
 
 from hvd import Decoder
 from hvd.base.settings import METHODS
-from tiny import native_model, stock_greedy, tiny_model
+from tiny import RECURRENT, WINDOWS, native_model, stock_greedy, tiny_model
 
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
-WINDOWS = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
 FAMILIES = {
     "llama": {},
     "llama native": {},
@@ -25,7 +24,7 @@ FAMILIES = {
     "mistral": {"sliding_window": 6},
     "mistral eager": {"sliding_window": 6, "attention": "eager"},
     "gemma3_text": {"head_dim": 8, **WINDOWS},
-    "qwen3_5_text": {"head_dim": 16, "layer_types": ["linear_attention", "full_attention"]},
+    "qwen3_5_text": RECURRENT,
 }
 
 

@@ -119,3 +119,29 @@ def test_memory_is_flat_over_5000_requests(predictor):
     assert later_allocated - allocated < 100_000
     cache = decoder._tenant.cache
     assert cache._index._tokens == sum(map(len, cache.outputs)) <= 500
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded")
+def test_a_process_forked_in_the_middle_of_a_request_generates():
+    model, inside, forked = tiny_model(), threading.Event(), threading.Event()
+    decoder, expected = Decoder(model), stock_greedy(model, [1, 2], 6)
+
+    def wait(ids, scores):
+        inside.set()
+        forked.wait()
+        return scores
+
+    def generate():
+        assert decoder.generate([1, 2], 6).token_ids == expected
+
+    options = {"logits_processor": [wait], "custom_generate": decoder}
+    busy = threading.Thread(target=lambda: stock_greedy(model, [3, 4], 6, **options))
+    child = multiprocessing.get_context("fork").Process(target=generate)
+    busy.start()
+    inside.wait()
+    child.start()
+    forked.set()
+    busy.join()
+    child.join(120)  # only so that a hang ends the test
+    child.kill()
+    assert child.exitcode == 0

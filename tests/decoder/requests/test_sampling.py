@@ -84,6 +84,20 @@ def test_a_seed_gives_what_generate_samples_after_manual_seed(predictor, method,
         assert result.token_ids == expected != stock_greedy(model, PROMPT, 25)
 
 
+@pytest.mark.parametrize(
+    "setting",
+    [{"min_p": 0.5}, {"typical_p": 0.3}, {"epsilon_cutoff": 0.01}, {"eta_cutoff": 0.9}, {"top_h": 0.4}],
+)
+def test_the_generation_configs_filters_apply_to_samples(setting):
+    model = tiny_model()
+    decoder, sampling = Decoder(model), {"temperature": 0.9, "top_k": 0}
+    unfiltered = decoder.generate(PROMPT, 15, seed=3, **sampling).token_ids
+    model.generation_config.update(do_sample=True, **setting)
+    torch.manual_seed(3)
+    expected = stock_greedy(model, PROMPT, 15, do_sample=True, **sampling)
+    assert decoder.generate(PROMPT, 15, seed=3, **sampling).token_ids == expected != unfiltered
+
+
 def test_a_draft_model_samples_with_the_targets_noise(model_folder):
     model = tiny_model(initializer_range=0.05)
     decoder = Decoder(model, drafter=model_folder, method="drafter")
