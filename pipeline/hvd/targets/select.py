@@ -1,4 +1,4 @@
-"""Chooses the fastest way to run a model that gives the stock model's logits."""
+"""Chooses the fastest way to run a model that is known to give the logits of `generate`."""
 
 import warnings
 from contextlib import suppress
@@ -6,41 +6,66 @@ from typing import Any
 
 import torch
 
-from hvd.base.tree import Tree
-from hvd.targets.interface import Block, Drafts, Target
+from hvd.base.errors import HVDError, first_line, is_out_of_memory
+from hvd.targets.interface import Drafts, Target
 from hvd.targets.lean.fixed import CudaGraphs, FixedTarget
 from hvd.targets.lean.model import LeanModel, is_supported
 from hvd.targets.lean.session import LeanTarget
+from hvd.targets.limits import longest_probed_limit, trusted_drafts
 from hvd.targets.masked import MaskedTarget, takes_masks
 from hvd.targets.native import NativeTarget, runs_natively
-from hvd.targets.stock import OwnPass, StockTarget, evaluating
+from hvd.targets.probes import Probe, probes_across
+from hvd.targets.stepwise import StepwiseTarget
+from hvd.targets.stock import OwnPass, StockTarget
 
-# The error allowed, as a share of the logits' spread.
-_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15}
 # How a model says that it takes no such mask, or that its cache cannot roll back.
-_REFUSALS = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+_REFUSALS = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
 @torch.inference_mode()
-def make_target(model: Any) -> Target:
+def make_target(model: Any, only_drafts: bool = False) -> Target:
+    """A model that `only_drafts` may be wrong past its windows, since its tokens are verified."""
     name = type(model).__name__
     if is_supported(model):
         lean = _lean_target(LeanModel(model))
-        if agrees_with_stock(lean, model):
+        if Probe.in_one_pass(model).passes(lean):
             return lean
         warnings.warn(
             f"The fast path disagrees with this {name}; using the model's own forward pass.",
             stacklevel=2,
         )
-    own_pass = OwnPass(model)
-    with suppress(*_REFUSALS):
-        if takes_masks(own_pass) and agrees_with_stock(MaskedTarget(model), model):
-            return MaskedTarget(model)
-    with suppress(*_REFUSALS):
-        if own_pass.only_attends or agrees_with_stock(StockTarget(model), model):
-            return StockTarget(model)
-    warnings.warn(f"{name} cannot roll back its state, so nothing is drafted.", stacklevel=2)
-    return StockTarget(model, Drafts.NONE)
+    if model.config.is_encoder_decoder:
+        raise _refusal(model, "it has an encoder")
+    config = model.config.get_text_config()
+    most, setting = (Drafts.TREES, "") if only_drafts else trusted_drafts(config)
+    try:
+        probes = probes_across(model, longest_probed_limit(config) if most and not only_drafts else 0)
+    except _REFUSALS as error:
+        if is_out_of_memory(error):
+            raise
+        raise _refusal(model, f"its generate fails on text ({first_line(error)})") from error
+    for kind in (MaskedTarget, StockTarget, StepwiseTarget):
+        with suppress(*_REFUSALS):
+            if kind.drafts > most or (kind is MaskedTarget and not takes_masks(OwnPass(model))):
+                continue
+            target: Target = kind(model)
+            if all(probe.passes(target) for probe in probes):
+                break
+    else:
+        raise _refusal(model, "its generate works in a way of its own")
+    if not target.drafts:
+        cause = "cannot verify a draft and roll it back"
+        if not most:
+            cause = f"may verify a draft wrongly past its {setting}"
+        warnings.warn(f"{name} {cause}, so nothing is drafted.", stacklevel=2)
+    return target
+
+
+def _refusal(model: Any, cause: str) -> HVDError:
+    return HVDError(
+        f"HVD cannot run {type(model).__name__} ({model.config.model_type}), as {cause}; "
+        "use a causal language model of text."
+    )
 
 
 def _lean_target(model: LeanModel) -> Target:
@@ -49,23 +74,3 @@ def _lean_target(model: LeanModel) -> Target:
     return NativeTarget(model) if runs_natively(model) else LeanTarget(model)
 
 
-def agrees_with_stock(target: Target, model: Any) -> bool:
-    """Verify a draft, keep a part of it, go on, and compare with one plain pass."""
-    vocabulary = model.get_input_embeddings().weight.shape[0]
-    *prompt, root, wrong, first, second, last = (
-        vocabulary * step // 11 % vocabulary for step in range(1, 11)
-    )
-    tree, path = Tree([root, wrong, first, wrong, second], [-1, 0, 0, 1, 2]), [0, 2, 4]
-    if target.drafts == Drafts.CHAINS:
-        tree, path = Tree.chain(root, [first, second, wrong, wrong]), [0, 1, 2]
-    session = target.open(1, 16)
-    on_path = session.verify({0: Block(prompt, tree)})[0].logits[path]
-    session.keep(0, path)
-    after = session.verify({0: Block([], Tree.chain(last, [wrong]))})[0].logits[:1]
-    ours = torch.cat([on_path, after]).float()
-
-    plain = torch.tensor([[*prompt, root, first, second, last]], device=target.device)
-    with evaluating(model):
-        theirs = model(plain).logits[0, -4:].float()
-    error = (ours - theirs).square().mean().sqrt()
-    return bool(error <= _TOLERANCE.get(model.dtype, 1e-3) * theirs.std())
