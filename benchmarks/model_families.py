@@ -1,10 +1,10 @@
 """Compares the decoder with `generate` on every family of language model in transformers.
 
-    python benchmarks/model_families.py                 # all, and writes the table in docs/models.md
+    python benchmarks/model_families.py                 # all; writes the tables in docs/models.md
     python benchmarks/model_families.py doge mistral    # only these
 
 Each family is built tiny, with random float32 weights and windows that the texts cross. It is exact
-only if the tokens and the logits are `generate`'s, whatever is drafted. Exits with 1 if any differs.
+only if the tokens and the logits are `generate`'s, whatever is drafted. Exits with 1 if not.
 """
 
 import argparse

@@ -19,7 +19,7 @@ OPTIONAL_WINDOWS = {
     **dict.fromkeys(("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3"), _SWITCHED),
 }
 
-# A number in a family's default config is replaced by the first entry whose pattern matches its key.
+# A number in a family's default config is replaced by the first entry that matches its key.
 _SIZES = {
     r".*vocab_size.*|encoder_hash_byte_group_vocab": VOCABULARY,
     r".*window(_size|_len)?|local_attention|attention_chunk_size|.*chunk_length": WINDOW,
@@ -47,7 +47,9 @@ _INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 8}
 _INDEXER |= {"indexer_budget": WINDOW, "indexer_compress_ratio": 4}
 _SHARING = {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
 _SHARING |= {"num_hidden_layers": 4}
-_SWA = {f"swa_{name}": 8 for name in ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "v_head_dim")}
+_SWA = {
+    f"swa_{name}": 8 for name in ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "v_head_dim")
+}
 _ROPE = {"rope_type": "default", "rope_theta": 1e4}
 _MROPE = {"rope_parameters": _ROPE | {"mrope_section": [2, 1, 1], "partial_rotary_factor": 1.0}}
 _MROPE_ALIKE = {"rope_parameters": _ROPE | {"mrope_section": [1, 1, 2]}}
@@ -55,7 +57,9 @@ _ZAMBA = {"attention_hidden_size": 64, "attention_head_dim": 16, "n_mamba_heads"
 _ZAMBA |= {"num_hidden_layers": 4, "layers_block_type": ["linear_attention", "hybrid"] * 2}
 _CHANGES = {
     "bamba": {"attn_layer_indices": [1, 3]},
-    "apertus1p5": {"audio_tokenizer_config": {"hidden_size": 32, "codebook_dim": 32, "num_filters": 2}},
+    "apertus1p5": {
+        "audio_tokenizer_config": {"hidden_size": 32, "codebook_dim": 32, "num_filters": 2}
+    },
     "chameleon": {"vocabulary_map": {"<image>": VOCABULARY - 1}},
     "cohere_compass_text": {"rope_parameters": {"full_attention": _MROPE_ALIKE["rope_parameters"]}},
     "dbrx": {
@@ -64,15 +68,24 @@ _CHANGES = {
     },
     "deepseek_ocr2_text": {"mlp_layer_types": ["dense"] * 4},
     "deepseek_v2": {"num_experts_per_tok": 2},
-    "deepseek_v4": {"compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 8}},
-    "dory": {"n_input_layers": 2, "n_recurrent_layers": 4, "n_output_layers": 2, "num_hidden_layers": 8, "layer_types": ["sliding_attention", "mlp", "full_attention", "mlp"] * 2},
+    "deepseek_v4": {
+        "compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 8}
+    },
+    "dory": {
+        "n_input_layers": 2,
+        "n_recurrent_layers": 4,
+        "n_output_layers": 2,
+        "num_hidden_layers": 8,
+        "layer_types": ["sliding_attention", "mlp", "full_attention", "mlp"] * 2,
+    },
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "dots3_note": {"audio_config": None, "vision_config": None},
     "dots3_note_text": _SWA
     | {"swa_head_dim": 16, "swa_num_attention_heads": 4, "swa_num_key_value_heads": 4},
     "ernie4_5_vl_moe_text": _MROPE_ALIKE | {"moe_intermediate_size": [48, 48]},
     "falcon_h1": {"mamba_d_ssm": 64},
-    "gemma3n_text": _SHARING | {"activation_sparsity_pattern": [0.9, 0.0, 0.0, 0.0], "intermediate_size": 48},
+    "gemma3n_text": _SHARING
+    | {"activation_sparsity_pattern": [0.9, 0.0, 0.0, 0.0], "intermediate_size": 48},
     "gemma4_text": _SHARING | {"global_head_dim": 16},
     "glm5_next_text": {"index_kpool": 4},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
@@ -125,7 +138,9 @@ def _shrunk(default, is_text=True):
         if key in default.sub_configs and isinstance(value, dict):
             part = getattr(default, key)
             # A wrapper's defaults for its parts are not the parts' own.
-            own = {k: v for k, v in part.to_diff_dict().items() if type(v) in (bool, str, type(None))}
+            own = {
+                k: v for k, v in part.to_diff_dict().items() if type(v) in (bool, str, type(None))
+            }
             changes[key] = own | _shrunk(part, is_text and not re.search("vision|audio|vq", key))
             changes[key] |= {"model_type": part.model_type} if part.model_type else {}
         elif type(value) is int and value > 0:
@@ -138,7 +153,9 @@ def _shrunk(default, is_text=True):
     if "kv_lora_rank" in values:
         changes |= _MLA
     if "vision_feature_layer" in values:
-        changes["vision_feature_layer"] = [0] if isinstance(values["vision_feature_layer"], list) else -1
+        changes["vision_feature_layer"] = (
+            [0] if isinstance(values["vision_feature_layer"], list) else -1
+        )
     if "is_decoder" in values:
         changes["is_decoder"] = True
     if "head_dim" in values and values["head_dim"] is None and "kv_lora_rank" not in values:

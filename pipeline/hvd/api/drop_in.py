@@ -29,7 +29,9 @@ _BATCH_BOUND = (
 )
 _CACHES = ("cache", "cache_params", "past_key_values")
 _HARMLESS = ("attention_mask", "logits_to_keep", "streamer", "tokenizer", "use_cache", *_CACHES)
-_OUTPUT_CACHE = next(name for name in _CACHES if name in utils.GenerateDecoderOnlyOutput.__annotations__)
+_OUTPUT_CACHE = next(
+    name for name in _CACHES if name in utils.GenerateDecoderOnlyOutput.__annotations__
+)
 
 
 def pass_streamer_and_tokenizer(model: Any, to: type) -> None:
@@ -249,7 +251,7 @@ def _changes_nothing(name: str, value: Any, model: Any, mask: Tensor) -> bool:
         return True
     if name == "position_ids":
         if value.shape[-1] != mask.shape[1]:  # they count cached tokens that the ids leave out
-            return value.shape[-1] > mask.shape[1]
+            return bool(value.shape[-1] > mask.shape[1])
         return bool(((value == mask.cumsum(1) - 1) | ~mask).all())
     # A multimodal model's processor marks text with zeros, and `generate` finds no image to encode.
     if name.endswith("token_type_ids"):

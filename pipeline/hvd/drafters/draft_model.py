@@ -130,7 +130,9 @@ class DraftModelKind:
 
     def load(self, model: Model, tokenizer: Any) -> DraftModel:
         self.check(model.config, tokenizer)
-        small = Model(load_model(self.name, model.dtype, str(model.target.device)), only_drafts=True)
+        small = Model(
+            load_model(self.name, model.dtype, str(model.target.device)), only_drafts=True
+        )
         if not small.rewinds:
             raise HVDError(f"{self.name} cannot roll back its state; choose another draft model.")
         shared = min(small.vocabulary, small.logit_count, model.vocabulary, model.logit_count)

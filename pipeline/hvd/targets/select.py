@@ -39,7 +39,9 @@ def make_target(model: Any, only_drafts: bool = False) -> Target:
     config = model.config.get_text_config()
     most, setting = (Drafts.TREES, "") if only_drafts else trusted_drafts(config)
     try:
-        probes = probes_across(model, longest_probed_limit(config) if most and not only_drafts else 0)
+        probes = probes_across(
+            model, longest_probed_limit(config) if most and not only_drafts else 0
+        )
     except _REFUSALS as error:
         if is_out_of_memory(error):
             raise
@@ -72,5 +74,3 @@ def _lean_target(model: LeanModel) -> Target:
     if model.device.type == "cuda":
         return FixedTarget(model, CudaGraphs(model.device))
     return NativeTarget(model) if runs_natively(model) else LeanTarget(model)
-
-

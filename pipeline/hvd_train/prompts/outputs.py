@@ -33,7 +33,9 @@ def end_tokens(target: TargetConfig) -> list[int]:
     ends = None
     with suppress(OSError, HVDError):
         try:
-            config = GenerationConfig.from_pretrained(target.model, revision=target.revision)
+            config = GenerationConfig.from_pretrained(
+                target.model, revision=target.revision or "main"
+            )
         except OSError:
             config = target_config(target)
         ends = getattr(config, "eos_token_id", None)

@@ -76,7 +76,9 @@ class TurnEncoder:
                 messages = self._cut_to_fit(messages, tools, conversation.context)
             for end in self._request_ends(conversation):
                 prompt = self._prompt(self._renderer.render(messages[:end], tools))
-                logged = self._outputs and self._outputs.encode(prompt.text, messages[end], tools)
+                logged = None
+                if self._outputs:
+                    logged = self._outputs.encode(prompt.text, messages[end], tools)
                 shared = common_length(self._previous.ids, prompt.ids)
                 turns.append(Turn(shared, prompt.ids[shared:].copy(), logged, conversation.time))
                 self._previous = prompt

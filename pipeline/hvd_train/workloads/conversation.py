@@ -1,7 +1,7 @@
 """What reading a workload yields."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from hvd.base.files import digest
 
@@ -55,6 +55,10 @@ class Call(Conversation):
     is_retold: bool = False  # later rows of its session may repeat it, with their own time
     response_id: str | None = None
     follows: str | None = None  # the response or server-side conversation that holds its history
+
+    @classmethod
+    def of(cls, conversation: Conversation, **changes: Any) -> Self:
+        return cls(**vars(conversation) | changes)
 
 
 @dataclass(frozen=True)

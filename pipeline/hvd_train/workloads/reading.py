@@ -184,8 +184,8 @@ def _paper_items(
 
 def _own_items(workload: Workload, tools: list[Tool] | None, row: Row, rest: Rows) -> Items:
     """A row in a known log format, or else one whose columns say what it holds."""
-    names_columns = workload.column or workload.format or workload.response
-    names_columns = names_columns or (workload.tools and not workload.tools_file)
+    tools_column = None if workload.tools_file else workload.tools
+    names_columns = workload.column or workload.format or workload.response or tools_column
     log_format = find_format(row) if workload.path and not names_columns else None
     if not log_format or workload.group or workload.time:
         labelled = layouts.open_request(layouts.open_paths(row, workload))
@@ -197,6 +197,7 @@ def _own_items(workload: Workload, tools: list[Tool] | None, row: Row, rest: Row
         conversation = replace(conversation, tools=conversation.tools or tools)
         yield from _as_calls(_finish(conversation, labelled, workload), conversation.group)
         return
+    item: Conversation | BadRow
     for item in read_log(log_format, row, rest):
         if isinstance(item, Call):
             item = replace(item, tools=tools) if tools and not item.tools else item
@@ -212,14 +213,14 @@ def _as_calls(conversation: Conversation, session: str | None) -> Items:
         return
     for end, message in enumerate(conversation.messages):
         if end and message["role"] == "assistant":
-            fields = {"messages": conversation.messages[: end + 1], "format": "calls"}
-            yield Call(**vars(conversation) | fields, is_retold=True)
+            messages = conversation.messages[: end + 1]
+            yield Call.of(conversation, messages=messages, format="calls", is_retold=True)
 
 
 def _as_flat_call(item: Conversation | BadRow) -> Conversation | BadRow:
     """A bare prompt with its answer may be a flattened history, which later prompts extend."""
     if type(item) is Conversation and item.answer and len(item.messages) == 2:
-        return Call(**vars(item) | {"format": "calls"})
+        return Call.of(item, format="calls")
     return item
 
 

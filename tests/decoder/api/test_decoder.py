@@ -148,7 +148,9 @@ def test_a_request_may_not_cross_a_switch_of_rotation():
         assert decoder.generate(prompt, 22).token_ids == stock_greedy(model, prompt, 22)
 
 
-@pytest.mark.parametrize("setting", [("num_beams", 4), ("dola_layers", "low"), ("token_healing", True)])
+@pytest.mark.parametrize(
+    "setting", [("num_beams", 4), ("dola_layers", "low"), ("token_healing", True)]
+)
 def test_another_kind_of_search_is_refused_by_name(setting):
     model = tiny_model()
     setattr(model.generation_config, *setting)

@@ -49,7 +49,9 @@ class Calls:
         prompt = self.rng.choice(self.prompts)
         text, start = TOKENIZER.decode(self.stock(prompt)), self.rng.randrange(LONGEST)
         stops = [text[start : start + self.rng.randint(1, 4)], "ba", "cé"]
-        stops = [stop for stop in stops if stop and "\ufffd" not in stop and self.rng.random() < 0.5]
+        stops = [
+            stop for stop in stops if stop and "\ufffd" not in stop and self.rng.random() < 0.5
+        ]
         return prompt, self.rng.randint(1, LONGEST), {"stop": stops, "seed": 0, **self.sampling}
 
     def expected(self, prompt, limit, stops, seed=0):

@@ -25,7 +25,9 @@ def test_a_vocabulary_may_be_padded_or_extended(target_size, draft_size, has_tok
         result = decoder.generate(prompt, 16)
         assert result.token_ids == stock_greedy(model, prompt, 16)
     assert result.stats.accepted > 5
-    sampled = [each.generate(PROMPT, 16, temperature=2, seed=0) for each in (decoder, Decoder(model))]
+    sampled = [
+        each.generate(PROMPT, 16, temperature=2, seed=0) for each in (decoder, Decoder(model))
+    ]
     assert sampled[0].token_ids == sampled[1].token_ids
 
 

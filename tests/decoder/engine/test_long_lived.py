@@ -1,7 +1,9 @@
 """Threads, tenants, saved caches and bounded memory."""
 
 import gc
+import multiprocessing
 import random
+import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 

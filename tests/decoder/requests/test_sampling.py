@@ -86,7 +86,13 @@ def test_a_seed_gives_what_generate_samples_after_manual_seed(predictor, method,
 
 @pytest.mark.parametrize(
     "setting",
-    [{"min_p": 0.5}, {"typical_p": 0.3}, {"epsilon_cutoff": 0.01}, {"eta_cutoff": 0.9}, {"top_h": 0.4}],
+    [
+        {"min_p": 0.5},
+        {"typical_p": 0.3},
+        {"epsilon_cutoff": 0.01},
+        {"eta_cutoff": 0.9},
+        {"top_h": 0.4},
+    ],
 )
 def test_the_generation_configs_filters_apply_to_samples(setting):
     model = tiny_model()

@@ -35,7 +35,10 @@ def test_settled_text_never_changes_and_ends_as_the_decoding(kind, cleans_up):
     for _ in range(300):
         # The last id is one of those that pad a model's vocabulary.
         tokens = rng.choices(range(len(vocabulary) + 1), k=rng.randint(1, 10))
-        whole, transcript = tokenizer.decode(tokens, skip_special_tokens=True), Transcript(tokenizer, [])
+        whole, transcript = (
+            tokenizer.decode(tokens, skip_special_tokens=True),
+            Transcript(tokenizer, []),
+        )
         for end in range(len(tokens)):
             transcript.add(tokens[: end + 1])
             assert whole.startswith(transcript.text), tokenizer.convert_ids_to_tokens(tokens)

@@ -76,6 +76,7 @@ def _records(
     """Each record with the line it starts on; None stands for one with broken quoting."""
     # With a single column, a comma can only be part of the text.
     delimiter = header.delimiter if len(header.cells) > 1 else _NO_DELIMITER
+    chars = cells = 0
 
     def within_limits() -> Iterator[str]:
         """The csv module limits each cell, but not how many a record has."""

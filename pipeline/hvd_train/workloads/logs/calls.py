@@ -42,7 +42,7 @@ def api_call(source: str, request: dict[str, Any], response: Any, **fields: Any)
 
     conversation = find("conversation")
     conversation = as_text(as_object(conversation).get("id", conversation)) or None
-    found = {
+    found: dict[str, Any] = {
         "tools": normalise_tools(find("tools", "functions")),
         "group": logged_session(request) or conversation,
         "time": logged_time(request) or logged_time(echo),

@@ -1,7 +1,7 @@
 """Claude Code's sessions: a line for each event, linked into a tree by `parentUuid`."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hvd_train.workloads.conversation import Call, Message
@@ -69,7 +69,7 @@ class _Tree:
             while earlier:
                 backwards += reversed(earlier.messages)
                 earlier = earlier.parent
-            yield Call(**vars(call) | {"messages": backwards[::-1], "identity": identity})
+            yield replace(call, messages=backwards[::-1], identity=identity)
 
 
 def recognises(row: Row) -> bool:
