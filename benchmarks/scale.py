@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +24,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RESPONSE_WORDS = 500
 
 
-def write_logs(path, states):
+def exchanges():
     """Responses mix random words, stock phrases and copies of their prompt. A word is a token."""
     vocabulary = sorted(load_tokenizer(MODEL).get_vocab())
     words = np.array(
@@ -32,30 +33,38 @@ def write_logs(path, states):
     rng = np.random.default_rng(0)
 
     def fresh(count):
-        return list(words[rng.zipf(1.2, count) * 7919 % len(words)])
+        return words[rng.zipf(1.2, count) * 7919 % len(words)].tolist()
 
     phrases = [fresh(rng.integers(4, 30)) for _ in range(5000)]
+    while True:
+        prompt, response = fresh(100), []
+        while len(response) < RESPONSE_WORDS:
+            start = rng.integers(90)
+            copied = prompt[start : start + rng.integers(3, 30)]
+            response += (fresh(8), phrases[rng.integers(5000)], copied)[rng.integers(3)]
+        yield " ".join(prompt), " ".join(response[:RESPONSE_WORDS])
+
+
+def write_logs(path, states):
     with path.open("w") as file:
-        for _ in range(states // RESPONSE_WORDS):
-            prompt, response = fresh(100), []
-            while len(response) < RESPONSE_WORDS:
-                start = rng.integers(90)
-                copied = prompt[start : start + rng.integers(3, 30)]
-                response += (fresh(8), phrases[rng.integers(5000)], copied)[rng.integers(3)]
-            texts = " ".join(prompt), " ".join(response[:RESPONSE_WORDS])
-            file.write(json.dumps(dict(zip(("prompt", "response"), texts, strict=True))) + "\n")
+        for prompt, response in islice(exchanges(), states // RESPONSE_WORDS):
+            file.write(json.dumps({"prompt": prompt, "response": response}) + "\n")
 
 
-def run_stage(folder, stage, epochs):
+def hvd_train(*arguments):
     """Seconds, and peak memory in GB."""
-    command = [Path(sys.executable).with_name("hvd-train"), "--config", "demo.yaml"]
-    command += ["--prompts", folder / "logs.jsonl", "--output", folder / "out", "--stage", stage]
-    command += ["traces.source=logged", f"train.epochs={epochs}"]
+    command = [Path(sys.executable).with_name("hvd-train"), *arguments]
     started = time.perf_counter()
     _, status, usage = os.wait4(subprocess.Popen(command).pid, 0)
     if status:
         raise typer.Exit(1)
     return time.perf_counter() - started, usage.ru_maxrss / 2**20
+
+
+def run_stage(folder, stage, epochs):
+    places = "--prompts", folder / "logs.jsonl", "--output", folder / "out"
+    settings = "traces.source=logged", f"train.epochs={epochs}"
+    return hvd_train("--config", "demo.yaml", *places, "--stage", stage, *settings)
 
 
 def main(states: int = 1_000_000, epochs: int = 20):
