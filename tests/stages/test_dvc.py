@@ -79,7 +79,7 @@ def test_two_experiments_rerun_only_what_changed_and_can_be_compared(project, tm
 
     changes = json.loads(run("dvc metrics diff first second --json"))
     assert any(change["diff"] for change in changes["artifacts/tiny/report/summary.yaml"].values())
-    shown = run("dvc exp show --only-changed --drop '/|Created' --md").splitlines()
+    shown = run("dvc exp show --only-changed --drop '.*/|Created' --md").splitlines()
     assert any("second" in line and "0.03" in line for line in shown)
     for table in (shown, run("dvc metrics diff first second").splitlines()):
         assert max(map(len, table)) <= 120, "\n".join(table)

@@ -27,6 +27,15 @@ _PROBE_TOOL = {
         "parameters": {"type": "object", "properties": {}},
     },
 }
+# transformers passes no functions to a template, so a macro stands in for its own.
+_FIXED_CLOCK = (
+    "{% macro strftime_now(format) %}{% set it = namespace(text=format) %}"
+    "{% for code, value in hvd_clock.items() %}{% set it.text = it.text.replace(code, value) %}"
+    "{% endfor %}{{ it.text }}{% endmacro +%}"
+)
+_DATE_CODES = [
+    f"%{flag}{code}" for flag in ("", "-") for code in "aAbBcCdDeFGHIjklmMpRSTuUVwWxXyYzZ"
+]
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _PIECE_CHARS = 2**15
 _TOKENS_PER_CUT = 16  # more than cutting a text in two ever adds
@@ -52,8 +61,7 @@ class Chat:
     ) -> None:
         self.tokenizer = tokenizer
         self._options = dict(template_options or {})
-        if now:
-            self._options["strftime_now"] = lambda pattern: now.strftime(pattern)
+        self._clock = {code: now.strftime(code) for code in _DATE_CODES} if now else None
 
     def encode_text(self, text: str, limit: int = sys.maxsize) -> list[int]:
         self.refuse_far_past(limit, text)
@@ -109,12 +117,12 @@ class Chat:
             ) from error
 
     def _apply(self, turns: Sequence[Message], tools: Tools | None, to_answer: bool) -> str:
+        options, tools = self._options, tools or None
+        template = self.tokenizer.get_chat_template(options.get("chat_template"), tools)
+        if self._clock and "strftime_now" in template:
+            options = options | {"chat_template": _FIXED_CLOCK + template, "hvd_clock": self._clock}
         text: str = self.tokenizer.apply_chat_template(
-            turns,
-            tools=tools or None,
-            add_generation_prompt=to_answer,
-            tokenize=False,
-            **self._options,
+            turns, tools=tools, add_generation_prompt=to_answer, tokenize=False, **options
         )
         return text
 

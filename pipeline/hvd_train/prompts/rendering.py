@@ -65,10 +65,14 @@ class PromptRenderer:
         roles = {each["role"] for each in new}
         if "system" in roles or ("user" in roles and recent[-1]["role"] != "user"):
             return None
-        short = self._messages[: answers[0]] + recent
+        opening = self._messages[: answers[0]]
         with suppress(HVDError):
-            before, after = (render(self._chat, each, self._tools) for each in (short, short + new))
-            cut, kept = common_characters(before, self._text), common_characters(before, after)
+            first, before, after = (
+                render(self._chat, opening + more, self._tools)
+                for more in ([], recent, recent + new)
+            )
+            cut = min(common_characters(before, each) for each in (first, self._text))
+            kept = common_characters(before, after)
             if self._text.endswith(before[cut:]) and kept > max(cut, len(before) - _OPENING_CHARS):
                 return self._text[: len(self._text) - len(before) + kept] + after[kept:]
         return None

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import DynamicCache, StaticCache
 
-from heads import save_head
+from heads import VECTORS, target
 from hvd import Decoder
 from tiny import RECURRENT, SHARING, native_model, tiny_model
 
@@ -72,9 +72,9 @@ def test_cached_tokens_are_not_read_again():
     assert widths == [11, 1, 1, 1, 1, 3, 1, 1, 1, 1]
 
 
-def test_a_head_drafts_after_a_cache_that_holds_no_hidden_states(tmp_path):
-    model = tiny_model(num_hidden_layers=6)
-    assert_same_chat(model, Decoder(model, drafter=save_head(tmp_path, model), method="drafter"))
+def test_a_head_drafts_after_a_cache_that_holds_no_hidden_states():
+    model = target()
+    assert_same_chat(model, Decoder(model, drafter=VECTORS / "llama" / "head", method="drafter"))
 
 
 @pytest.mark.parametrize(

@@ -100,7 +100,8 @@ def test_outputs_that_loop_are_counted_apart(estimate):
 
 def test_large_logs_are_counted_whole_and_scored_on_a_sample(estimate):
     _, output = estimate(logged_calls(100), "traces.sample_tokens=6000")
-    assert json.loads((output / "prompts" / "summary.json").read_text())["calls"] == 300
+    read = json.loads((output / "prompts" / "summary.json").read_text())
+    assert read["skipped"] == {"more calls than traces.sample_tokens needs": 300 - read["calls"]}
     assert 4000 < table(output, "traces")["output_ids"].list.len().sum() < 9000
 
 

@@ -1,7 +1,6 @@
 """The prompts stage on logs."""
 
 import json
-from datetime import date
 
 import pytest
 
@@ -89,6 +88,7 @@ def test_the_preview_shows_both_sides_and_no_escape_codes(configure, capsys):
 
 
 def test_a_template_is_not_told_todays_date(configure, tmp_path):
-    tiny_tokenizer("{{ strftime_now('%F') }}" + CHATML).save_pretrained(tmp_path / "dated")
+    dated = "\n{% if strftime_now is defined %}{{ strftime_now('%F, %-d %b') + '.' }}{% endif %}"
+    tiny_tokenizer(dated + CHATML).save_pretrained(tmp_path / "dated")
     chat = target_chat(configure([], f"target.model={tmp_path / 'dated'}"))
-    assert date.fromisoformat(chat.render([user_message("Hi")])[:10]) == date(2026, 1, 1)
+    assert chat.render([user_message("Hi")]).startswith("\n2026-01-01, 1 Jan.<start>")

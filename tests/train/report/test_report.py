@@ -7,6 +7,7 @@ import shutil
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
+import numpy as np
 import polars as pl
 import pytest
 import yaml
@@ -16,6 +17,7 @@ from hvd.requests.chat import Chat
 from hvd_train.evaluate.bare_prompts import bare_prompt
 from hvd_train.report import payoff
 from hvd_train.report.texts import colour_pieces
+from hvd_train.simulation.loops import ends_in_loop
 from runs import (
     error_of,
     fresh_stages,
@@ -61,11 +63,14 @@ def test_it_opens_with_what_was_measured(finished):
     method = json.loads((finished.bundle / "manifest.json").read_text())["method"]
     assert headline["speedup"] == metrics_of(finished.output)["methods"][method]["speedup"]
     records = [json.loads(path.read_text()) for path in finished.output.glob("evaluate/prompts/*")]
-    each = sorted(
-        r["methods"]["greedy"]["seconds"] / r["methods"][method]["seconds"] for r in records
-    )
-    assert headline["speedup_p50"] == pytest.approx(each[1])
-    assert each[0] < headline["speedup_p10"] < headline["speedup_p90"] < each[2]
+    each = [
+        record["methods"]["greedy"]["seconds"] / record["methods"][method]["seconds"]
+        for record in records
+        if not ends_in_loop(record["methods"]["greedy"]["token_ids"])
+    ]
+    assert len(each) < len(records)
+    for at in (10, 50, 90):
+        assert headline[f"speedup_p{at}"] == pytest.approx(np.percentile(each, at))
     page = page_of(finished.output)
     assert f"<h1>{headline['speedup']:.2f}x the speed" in page
     assert "3 of 3 identical" in page

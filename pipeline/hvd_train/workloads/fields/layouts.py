@@ -86,7 +86,7 @@ def open_paths(row: Row, workload: Workload) -> Row:
             if path == workload.column:
                 holder = Row(row.source, as_object(at_path(row.values, path.rpartition(".")[0])))
                 beside = holder.present(SYSTEM_COLUMNS + TOOL_COLUMNS + RESPONSE_COLUMNS)
-                values = {key: holder.values[key] for key in beside} | values
+                values = values | {key: holder.values[key] for key in beside if key not in values}
     return Row(row.source, values)
 
 
