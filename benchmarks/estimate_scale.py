@@ -8,7 +8,6 @@ session, nearly all of a log is output, which is the costliest kind.
 
 import json
 import tempfile
-from itertools import count
 from pathlib import Path
 
 import typer
@@ -20,14 +19,15 @@ from scale import MODEL, exchanges, hvd_train
 def write_calls(path, megabytes, turns):
     messages = []
     with path.open("w") as file:
-        for number, (prompt, response) in zip(count(), exchanges()):
+        for number, (prompt, response) in enumerate(exchanges()):
             messages = [*(messages if number % turns else ()), {"role": "user", "content": prompt}]
             answer = {"role": "assistant", "content": response}
             reply = {"created": 1_750_000_000 + number, "choices": [{"message": answer}]}
             file.write(json.dumps({"request": {"messages": messages}, "response": reply}) + "\n")
             messages.append(answer)
             if file.tell() >= megabytes * 1e6:
-                return number + 1
+                break
+    return number + 1
 
 
 def main(turns: int = 20, megabytes: str = "10,100,1000"):
