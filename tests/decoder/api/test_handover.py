@@ -28,7 +28,7 @@ def chat(model, loops, rows=(PROMPT,), cache=None, only_new_ids=False):
         output = model.generate(
             ids[:, cache.get_seq_length() :] if only_new_ids and turns else ids,
             attention_mask=mask,
-            past_key_values=cache,
+            cache=cache,
             max_new_tokens=5,
             pad_token_id=0,
             return_dict_in_generate=True,
