@@ -162,6 +162,7 @@ stages:
       - pipeline/hvd_train/evaluate
       - pipeline/hvd_train/export/previous.py
       - pipeline/hvd_train/export/tuning.py
+      - pipeline/hvd_train/prompts/template.py
       - pipeline/hvd_train/replay/warm_cache.py
       - pipeline/hvd_train/simulation
       - pipeline/hvd_train/traces
@@ -198,6 +199,7 @@ stages:
       - pipeline/hvd_train/export/previous.py
       - pipeline/hvd_train/export/tuning.py
       - pipeline/hvd_train/prompts/summary.py
+      - pipeline/hvd_train/prompts/template.py
       - pipeline/hvd_train/replay/warm_cache.py
       - pipeline/hvd_train/report
       - pipeline/hvd_train/simulation

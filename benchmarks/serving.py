@@ -8,8 +8,8 @@ from itertools import product
 from pathlib import Path
 
 from finished_run import FinishedRun
+from hvd.serving.settings import ServingSettings
 from hvd.serving.vllm.launch import plan_launch
-from hvd.serving.vllm.settings import ServingSettings
 from hvd_train.common.files import write_json
 from interleaving import print_table
 from vllm_engines import Remote

@@ -7,8 +7,8 @@ import numpy as np
 from hvd.native.logits import Predictions
 from hvd.serving.head_schedule import HeadSchedule
 from hvd.serving.proposer import Proposer
+from hvd.serving.settings import ServingSettings
 from hvd.serving.step import BatchRow, Step
-from hvd.serving.vllm.settings import ServingSettings
 from tiny import VOCABULARY
 
 CHUNK = 30

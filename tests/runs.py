@@ -13,7 +13,9 @@ import yaml
 from typer.testing import CliRunner
 
 from hvd.api.cli import app as hvd_app
+from hvd.base.files import file_digest
 from hvd_stages.cli import app as train_app
+from hvd_train.common.files import files_in
 
 WORDS = ["red", "green", "blue", "cat", "dog", "runs", "sleeps", "under", "over", "table", "SELECT"]
 
@@ -111,3 +113,7 @@ def metrics_of(output):
 def edit_manifest(bundle, **changes):
     path = bundle / "manifest.json"
     path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
+
+
+def folder_digest(folder):
+    return {file.relative_to(folder): file_digest(file) for file in files_in(folder)}

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
-from hvd_train.common import files, stage_folder
+from hvd_train.common import stage_folder
 from hvd_train.training.predictors import PredictorTraining
-from runs import catching_signals, error_of, hvd_train, metrics_of, table
+from runs import catching_signals, error_of, folder_digest, hvd_train, metrics_of, table
 
 STAGES = ["prompts", "traces", "replay", "train", "export", "evaluate", "report"]
 
@@ -38,7 +38,7 @@ for stage in {STAGES}:
 def assert_like_a_clean_run(output, clean):
     for stage in ("prompts", "traces", "replay"):
         assert table(output, stage).equals(table(clean, stage))
-    assert files.folder_digest(output / "export") == files.folder_digest(clean / "export")
+    assert folder_digest(output / "export") == folder_digest(clean / "export")
     ours, theirs = metrics_of(output), metrics_of(clean)
     assert ours["predictor"] == theirs["predictor"]
     for method, row in theirs["methods"].items():
@@ -79,15 +79,15 @@ def test_a_signal_during_training_is_no_success(finished, output, monkeypatch, n
         result = hvd_train(finished.config, output, "train.epochs=4", succeeds=False)
     assert result.exit_code == 128 + number
     assert f"Stopped by {number.name}" in result.stderr
-    assert files.folder_digest(output / "train") == files.folder_digest(finished.output / "train")
+    assert folder_digest(output / "train") == folder_digest(finished.output / "train")
 
 
 def test_a_second_run_on_one_folder_is_turned_away(finished, output):
-    before = files.folder_digest(output)
+    before = folder_digest(output)
     with FileLock(output / ".hvd" / "lock"):
         failed = hvd_train(finished.config, output, "prompts.seed=1", succeeds=False)
     assert "Another run" in error_of(failed)
-    assert files.folder_digest(output) == before
+    assert folder_digest(output) == before
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])

@@ -11,10 +11,18 @@ from hvd.base.settings import METHODS
 from hvd.base.tree import DRAFT_SOURCES
 from hvd.cache.features import FEATURE_NAMES, write_features
 from hvd_train.common.corpus import read_traces, sample_traces
-from hvd_train.common.files import folder_digest
 from hvd_train.evaluate import timing
 from hvd_train.simulation.loops import without_loops
-from runs import error_of, fresh_stages, hvd_train, metrics_of, sentences, table, write_jsonl
+from runs import (
+    error_of,
+    folder_digest,
+    fresh_stages,
+    hvd_train,
+    metrics_of,
+    sentences,
+    table,
+    write_jsonl,
+)
 from tiny import save_tiny
 
 STAGES = ["prompts", "traces", "replay", "train", "export", "evaluate", "report"]

@@ -91,8 +91,8 @@ def serve(
     with command():
         if method not in (None, "hvd", "hvd_tree"):
             raise HVDError(f"A server cannot use the method {method!r}; use hvd_tree or hvd.")
+        from hvd.serving.settings import ServingSettings
         from hvd.serving.vllm.launch import plan_launch
-        from hvd.serving.vllm.settings import ServingSettings
 
         settings = ServingSettings(bundle=bundle, method=method, remember=remember)
         launch = plan_launch(settings, context.args, model, head, not no_head, draft_tokens)

@@ -18,9 +18,9 @@ from hvd.engine.tenant import Tenant
 from hvd.native.logits import Predictions
 from hvd.serving import counters
 from hvd.serving.head_schedule import HeadSchedule
+from hvd.serving.settings import ServingSettings
 from hvd.serving.step import BatchRow, RunHead, Step
 from hvd.serving.throttle import DraftThrottle
-from hvd.serving.vllm.settings import ServingSettings
 
 log = logging.getLogger("hvd")
 

@@ -6,8 +6,8 @@ import torch
 from hvd.native.logits import top_tokens
 from hvd.serving.head_schedule import HeadSchedule
 from hvd.serving.proposer import Proposer
+from hvd.serving.settings import ServingSettings
 from hvd.serving.step import BatchRow, Step
-from hvd.serving.vllm.settings import ServingSettings
 
 
 def compile_kernels(settings: ServingSettings, vocabulary: int) -> None:

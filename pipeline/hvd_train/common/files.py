@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic_core import to_jsonable_python
 
-from hvd.base.files import atomic_file, digest, file_digest
+from hvd.base.files import atomic_file, digest
 
 INTERNAL = ".hvd"  # in the output folder: stamps, journals, the lock and retired traces
 
@@ -17,10 +17,6 @@ def write_json(path: Path, value: object) -> None:
 
 def files_in(folder: Path) -> list[Path]:
     return sorted(path for path in folder.rglob("[!.]*") if path.is_file())
-
-
-def folder_digest(folder: Path) -> str:
-    return digest([(str(file.relative_to(folder)), file_digest(file)) for file in files_in(folder)])
 
 
 def unit_hash(*parts: object) -> float:

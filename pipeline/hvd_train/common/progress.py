@@ -27,15 +27,15 @@ def listed(names: Sequence[str]) -> str:
 
 
 @contextmanager
-def progress(label: str, total: int | None, done: int = 0) -> Iterator[Advance]:
+def progress(label: str, total: int | None) -> Iterator[Advance]:
     if sys.stderr.isatty():
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())
         with Progress(*columns, console=Console(stderr=True), refresh_per_second=1) as bar:
-            task = bar.add_task(escape(printable(label)), total=total, completed=done)
+            task = bar.add_task(escape(printable(label)), total=total)
             yield lambda steps: bar.advance(task, steps)
         return
 
-    last_line = time.monotonic()
+    done, last_line = 0, time.monotonic()
 
     def advance(steps: int) -> None:
         nonlocal done, last_line

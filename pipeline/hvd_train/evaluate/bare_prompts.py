@@ -7,7 +7,7 @@ from hvd.base.errors import HVDError
 from hvd.requests.chat import Chat
 from hvd_train.common.config import Config
 from hvd_train.common.corpus import Trace
-from hvd_train.common.target import target_tokenizer
+from hvd_train.prompts.template import target_chat
 
 _MARK = "\ue000"  # a character that no template holds
 _PROBES = (("user", "assistant", "user"), ("system", "user"))
@@ -16,7 +16,7 @@ Samples = list[tuple[Trace, list[int]]]
 
 
 def without_template(config: Config, samples: Samples) -> Samples:
-    chat = Chat(target_tokenizer(config.target), config.prompts.template_options)
+    chat = target_chat(config)
     return [(trace, bare_prompt(chat, prompt)) for trace, prompt in samples]
 
 

@@ -12,12 +12,10 @@ import torch
 from rich.console import Console
 
 from hvd.base.errors import HVDError, printable
-from hvd.requests.chat import Chat
 from hvd.targets.lean.linear import side_by_side
 from hvd.targets.loading import DTYPES, load_config, pick_device
 from hvd_train.common.config import SPLITS, Config
 from hvd_train.common.footprint import GB, Footprint
-from hvd_train.common.target import target_tokenizer
 from hvd_train.evaluate.summary import plain_table
 from hvd_train.preflight.checks import drafter_bytes
 from hvd_train.prompts.turns import TurnEncoder
@@ -70,8 +68,7 @@ class Data:
 
     @classmethod
     def sample(cls, config: Config) -> Self:
-        chat = Chat(target_tokenizer(config.target), config.prompts.template_options)
-        encoder = TurnEncoder(chat, prompt_limit(config), config.is_logged)
+        encoder = TurnEncoder.for_target(config)
         requests = timed = tokens = 0.0
         for name in config.prompts.workloads:
             count, length = _workload_size(config, name, encoder)

@@ -2,24 +2,15 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import datetime
 
 from hvd.base.errors import HVDError
 from hvd.base.files import digest
 from hvd.requests.chat import Chat
-from hvd_train.common.config import Config
-from hvd_train.common.target import target_tokenizer
 from hvd_train.prompts.tokens import common_characters
 from hvd_train.workloads.conversation import Message, Tool
 
-# What a template that prints the date is told, so that the same files always give the same ids.
-_NOW = datetime(2026, 1, 1)
 _LONG_HISTORY = 16  # messages
 _OPENING_CHARS = 100  # more than a template writes to open an answer
-
-
-def target_chat(config: Config) -> Chat:
-    return Chat(target_tokenizer(config.target), config.prompts.template_options, now=_NOW)
 
 
 def render(

@@ -13,7 +13,8 @@ from hvd_train.common.config import Config
 from hvd_train.common.corpus import common_length
 from hvd_train.common.target import target_config
 from hvd_train.prompts.outputs import OutputEncoder, end_tokens
-from hvd_train.prompts.rendering import PromptRenderer, target_chat
+from hvd_train.prompts.rendering import PromptRenderer
+from hvd_train.prompts.template import target_chat
 from hvd_train.prompts.tokens import Encoded, encode_after
 from hvd_train.workloads.conversation import Call, Conversation
 

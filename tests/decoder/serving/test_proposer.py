@@ -14,7 +14,7 @@ from hvd.base.tree import Tree
 from hvd.cache.candidates import CANDIDATE_FEATURES
 from hvd.cache.features import FEATURE_NAMES
 from hvd.serving.head_schedule import FIRST_DEPTH
-from hvd.serving.vllm.settings import ServingSettings
+from hvd.serving.settings import ServingSettings
 from hvd.serving.warm_up import compile_kernels
 from mock_server import MockServer
 from tiny import VOCABULARY

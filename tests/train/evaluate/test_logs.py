@@ -7,10 +7,10 @@ from hvd import Decoder, Predictor
 from hvd.engine.methods import make_policy
 from hvd_train.common.config_file import build_config, read_sections
 from hvd_train.common.corpus import read_traces, sample_traces
-from hvd_train.common.files import folder_digest
 from hvd_train.export.tuning import assumed_simulator
 from runs import (
     error_of,
+    folder_digest,
     fresh_stages,
     hvd_train,
     metrics_of,

@@ -6,8 +6,9 @@ import pytest
 
 from hvd_train.common.config_file import build_config
 from hvd_train.common.corpus import read_requests
+from hvd_train.evaluate.bare_prompts import without_template
 from hvd_train.prompts.preview import print_preview
-from hvd_train.prompts.rendering import target_chat
+from hvd_train.prompts.template import target_chat
 from hvd_train.prompts.write import write_prompts
 from hvd_train.workloads.conversation import user_message
 from runs import write_jsonl
@@ -90,5 +91,7 @@ def test_the_preview_shows_both_sides_and_no_escape_codes(configure, capsys):
 def test_a_template_is_not_told_todays_date(configure, tmp_path):
     dated = "\n{% if strftime_now is defined %}{{ strftime_now('%F, %-d %b') + '.' }}{% endif %}"
     tiny_tokenizer(dated + CHATML).save_pretrained(tmp_path / "dated")
-    chat = target_chat(configure([], f"target.model={tmp_path / 'dated'}"))
+    chat = target_chat(config := configure([], f"target.model={tmp_path / 'dated'}"))
     assert chat.render([user_message("Hi")]).startswith("\n2026-01-01, 1 Jan.<start>")
+    [(_, bare)] = without_template(config, [(None, chat.encode_messages([user_message("Hi")]))])
+    assert chat.tokenizer.decode(bare) == "Hi"

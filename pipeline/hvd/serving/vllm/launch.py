@@ -15,7 +15,8 @@ from hvd.base.settings import SERVED_DRAFT_TOKENS
 from hvd.bundle.predictor import Predictor
 from hvd.drafters.eagle3.config import read_head_config
 from hvd.engine.methods import make_policy
-from hvd.serving.vllm.settings import CONFIG_KEY, ServingSettings, check_vllm
+from hvd.serving.settings import ServingSettings
+from hvd.serving.vllm.settings import CONFIG_KEY, check_vllm
 from hvd.targets.loading import load_config, load_tokenizer
 
 WORKER = "hvd.serving.vllm_worker.Worker"

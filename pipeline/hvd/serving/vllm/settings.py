@@ -1,27 +1,17 @@
-"""What `hvd serve` tells the worker, and which vLLM both accept."""
+"""How the settings reach the worker, and which vLLM both ends accept."""
 
 from collections.abc import Mapping
 from importlib.metadata import PackageNotFoundError, version
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import ValidationError
 
 from hvd.base.errors import HVDError
-from hvd.base.settings import Settings, first_problem
-from hvd.bundle.predictor import Predictor
-from hvd.engine.methods import served_method
+from hvd.base.settings import first_problem
+from hvd.serving.settings import ServingSettings
 
 TESTED_VLLM = "0.33.0"
 CONFIG_KEY = "hvd"  # in vLLM's --additional-config
-
-
-class ServingSettings(Settings):
-    bundle: str
-    method: Literal["hvd", "hvd_tree"] | None = None  # None: the best that the bundle serves
-    remember: bool = True
-
-    def method_for(self, predictor: Predictor) -> str:
-        return self.method or served_method(predictor)
 
 
 def read_settings(additional_config: Mapping[str, Any]) -> ServingSettings:
