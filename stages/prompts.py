@@ -26,7 +26,8 @@ def settings(config: Config) -> object:
     # The synthetic edit tasks come from the standard library's source.
     if any(workload.builtin == "edit" for workload in config.prompts.workloads.values()):
         contents.append(platform.python_version())
-    return [config.prompts, contents, tokenizer, prompt_limit(config), config.is_logged]
+    limits = prompt_limit(config), config.traces.sample_tokens
+    return [config.prompts, contents, tokenizer, *limits, config.is_logged]
 
 
 def run(

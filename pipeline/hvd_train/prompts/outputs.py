@@ -51,7 +51,7 @@ class OutputEncoder:
         self._end = re.compile("|".join(map(re.escape, names)) or "(?!)")
 
     def encode(self, prompt: str, answer: Message, tools: list[Tool] | None) -> Ints:
-        """Up to and with the first end token."""
+        """Up to the first end token, and with it unless the answer was cut short."""
         text = self._text(prompt[-100:].rstrip(), answer, tools if "tool_calls" in answer else None)
         if not self._end.search(text):
             text = text.rstrip() + self._closings["tool_calls" in answer]
@@ -59,7 +59,7 @@ class OutputEncoder:
         if not len(ids):
             raise HVDError("The chat template drops the logged response; use another template.")
         ends = np.flatnonzero((ids[:, None] == self._ends).any(axis=1))
-        return ids[: ends[0] + 1] if len(ends) else ids
+        return ids[: max(1, ends[0] + ("is_cut" not in answer))] if len(ends) else ids
 
     def _text(self, prompt_end: str, answer: Message, tools: list[Tool] | None) -> str:
         content, reasoning = answer["content"], answer.get("reasoning_content", "").strip()

@@ -15,6 +15,9 @@ def split_at(place: float, config: PromptsConfig) -> Split:
     return "validation" if place >= 1 - config.test_share - config.validation_share else "train"
 
 
+_MOST_UNTIMED = 0.1  # of the groups; so few are taken for the oldest
+
+
 def hash_split(group: str, config: PromptsConfig) -> Split:
     """Sessions that open alike differ only after a ~ in their names, and so share a side."""
     return split_at(unit_hash(config.seed, group.partition("~")[0]), config)
@@ -27,8 +30,9 @@ def choose_splits(
     by_hash = {group: hash_split(group, config) for group in starts}
     if config.per_workload or config.train_only:  # rows were chosen by these sides
         return "hash", by_hash
-    if config.split_by != "hash" and None not in starts.values():
-        by_time = _in_order(sorted(starts, key=lambda group: (starts[group], group)), config)
+    untimed = sum(start is None for start in starts.values())
+    if config.split_by != "hash" and untimed <= _MOST_UNTIMED * len(starts):
+        by_time = _in_order(sorted(starts, key=lambda group: (starts[group] or 0, group)), config)
         if config.split_by == "time" or not needs_every_split or _fills_all(by_time):
             return "time", by_time
     if _fills_all(by_hash) or (needs_every_split and not any("~" in group for group in starts)):

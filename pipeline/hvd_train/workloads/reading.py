@@ -56,12 +56,11 @@ def read_workload(
     if workload.builtin:
         items = synthetic_conversations(workload.builtin)
     else:
-        items = _read_sources(workload, root)
-    if is_logged and not (workload.dataset or workload.limit or workload.group):
-        items = map(_as_flat_call, items)
+        items = _read_sources(workload, root, is_logged)
     if (paper := _paper_dataset(workload)) and paper.shuffle:
         items = sorted(items, key=_shuffled_position)
-    yield from _in_sessions(islice(items, most_rows), workload.limit, is_enough)
+    links_texts = is_logged and not (workload.dataset or workload.group)
+    yield from _in_sessions(islice(items, most_rows), workload.limit, is_enough, links_texts)
 
 
 def workload_files(workload: Workload, root: Path) -> list[Path]:
@@ -115,20 +114,27 @@ def _local_files(workload: Workload, root: Path) -> tuple[list[Path], Path | Non
 
 
 def _in_sessions(
-    items: Iterable[Conversation | BadRow], limit: int | None, is_enough: IsEnough | None
+    items: Iterable[Conversation | BadRow],
+    limit: int | None,
+    is_enough: IsEnough | None,
+    links_texts: bool,
 ) -> Items:
     """Calls come last, once all are known. The limit counts a session as one conversation."""
-    left = limit or sys.maxsize
+    left, flat = limit or sys.maxsize, 0
     store = CallStore()
     try:
         for item in items:
             if isinstance(item, Call):
                 store.add(item)
                 continue
-            yield item
-            left -= isinstance(item, Conversation)
-            if not left:
-                return
+            if links_texts and isinstance(item, Conversation) and _is_flat(item):
+                store.add(Call.of(item, format="calls"))
+                flat += 1
+            else:
+                yield item
+                left -= isinstance(item, Conversation)
+            if left == flat:
+                break
         for session in islice(sessions(store, is_enough), left):
             yield from session
     except sqlite3.OperationalError as error:
@@ -140,32 +146,43 @@ def _in_sessions(
         store.db.close()
 
 
-def _read_sources(workload: Workload, root: Path) -> Items:
+def _is_flat(chat: Conversation) -> bool:
+    """A bare prompt with its answer may be a flattened history, which later prompts extend."""
+    return bool(chat.answer) and sum(each["role"] != "system" for each in chat.messages) == 2
+
+
+def _read_sources(workload: Workload, root: Path, is_logged: bool) -> Items:
     files, companion = _local_files(workload, root)
     convert: Convert
     if paper := _paper_dataset(workload):
         schemas = read_spider_schemas(companion) if companion else {}
         convert = partial(_paper_items, workload, paper, schemas)
     else:
-        convert = partial(_own_items, workload, read_tools(companion) if companion else None)
+        tools = read_tools(companion) if companion else None
+        convert = partial(_own_items, workload, tools, is_logged)
     if workload.path:
         sources = (read_rows(file, layouts.prompt_columns(workload)) for file in files)
     else:
         sources = (hub_rows(source) for source in [_hub_source(workload)])
 
     kinds: set[type] = set()
-    strays: list[_Misfit] = []
+    strays: list[tuple[BadRow, HVDError]] = []
     for rows in sources:
         try:
             for item in _convert_rows(rows, convert):
                 kinds.add(type(item))
                 yield item
         except _Misfit as misfit:
-            strays.append(misfit)
-    # Agents keep settings and indexes beside their logs. Among prompts, such a file is a mistake.
+            row = misfit.row
+            strays.append((row, HVDError(f"{row.source}: {row.reason}; {misfit.cure}")))
+        except HVDError as error:
+            if len(files) < 2 or (Conversation in kinds and Call not in kinds):
+                raise
+            strays.append((BadRow("what is left", f"a file cannot be read ({error})"), error))
+    # Beside logs lie settings, indexes and half-written files. Among prompts, those are mistakes.
     if strays and Call not in kinds:
-        raise HVDError(f"{strays[0].row.source}: {strays[0].row.reason}; {strays[0].cure}")
-    yield from (stray.row for stray in strays)
+        raise strays[0][1]
+    yield from (row for row, _ in strays)
     if not kinds:
         name = root / workload.path if workload.path else workload.dataset
         raise HVDError(
@@ -182,7 +199,9 @@ def _paper_items(
         return [_finish(each, row, workload) for each in paper.prompts(with_schema(row, schemas))]
 
 
-def _own_items(workload: Workload, tools: list[Tool] | None, row: Row, rest: Rows) -> Items:
+def _own_items(
+    workload: Workload, tools: list[Tool] | None, is_logged: bool, row: Row, rest: Rows
+) -> Items:
     """A row in a known log format, or else one whose columns say what it holds."""
     tools_column = None if workload.tools_file else workload.tools
     names_columns = workload.column or workload.format or workload.response or tools_column
@@ -193,35 +212,34 @@ def _own_items(workload: Workload, tools: list[Tool] | None, row: Row, rest: Row
         labelled = row
     if not log_format:
         with layout_faults("a known layout"):
-            conversation = layouts.read_conversation(labelled, workload)
-        conversation = replace(conversation, tools=conversation.tools or tools)
-        yield from _as_calls(_finish(conversation, labelled, workload), conversation.group)
+            chat = layouts.read_conversation(labelled, workload)
+        is_call, has_session = isinstance(chat, Call), chat.group is not None
+        time = chat.time if is_call or has_session or is_logged else None
+        chat = _finish(replace(chat, tools=chat.tools or tools, time=time), labelled, workload)
+        is_saved_chat = not is_call and chat.answer and (has_session or (is_logged and chat.time))
+        yield from _as_calls(chat) if is_saved_chat else [chat]
         return
     item: Conversation | BadRow
     for item in read_log(log_format, row, rest):
         if isinstance(item, Call):
             item = replace(item, tools=tools) if tools and not item.tools else item
             if not log_format.is_events:  # one event says little about the rest
-                item = _finish(item, labelled, workload)
+                try:
+                    item = _finish(item, labelled, workload)
+                except MissingColumn:
+                    raise
+                except RowError as error:  # the row may hold many more calls
+                    item = BadRow(item.source, str(error))
         yield item
 
 
-def _as_calls(conversation: Conversation, session: str | None) -> Items:
-    """A chat with a session id may be saved again after each answer. Its calls count once."""
-    if isinstance(conversation, Call) or not (session and conversation.answer):
-        yield conversation
-        return
-    for end, message in enumerate(conversation.messages):
-        if end and message["role"] == "assistant":
-            messages = conversation.messages[: end + 1]
-            yield Call.of(conversation, messages=messages, format="calls", is_retold=True)
-
-
-def _as_flat_call(item: Conversation | BadRow) -> Conversation | BadRow:
-    """A bare prompt with its answer may be a flattened history, which later prompts extend."""
-    if type(item) is Conversation and item.answer and len(item.messages) == 2:
-        return Call.of(item, format="calls")
-    return item
+def _as_calls(chat: Conversation) -> Iterator[Call]:
+    """A chat with a session id or a time may be saved again after each answer."""
+    for end, message in enumerate(chat.messages, 1):
+        if end > 1 and message["role"] == "assistant":
+            # Without an id, a row that ends like another may be another user's.
+            is_retold = chat.group is not None or end < len(chat.messages)
+            yield Call.of(chat, messages=chat.messages[:end], format="calls", is_retold=is_retold)
 
 
 def _convert_rows(rows: Rows, convert: Convert) -> Items:

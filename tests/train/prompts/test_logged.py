@@ -4,12 +4,15 @@ import json
 
 import pytest
 
+from hvd.base.files import digest
+from hvd_stages import prompts
 from hvd_train.common.config_file import build_config
-from hvd_train.common.corpus import read_requests
+from hvd_train.common.corpus import read_requests, whole_prompts
 from hvd_train.evaluate.bare_prompts import without_template
 from hvd_train.prompts.preview import print_preview
 from hvd_train.prompts.template import target_chat
 from hvd_train.prompts.write import write_prompts
+from hvd_train.traces.sample import sampled_requests
 from hvd_train.workloads.conversation import user_message
 from runs import write_jsonl
 from tiny import CHATML, tiny_tokenizer
@@ -95,3 +98,26 @@ def test_a_template_is_not_told_todays_date(configure, tmp_path):
     assert chat.render([user_message("Hi")]).startswith("\n2026-01-01, 1 Jan.<start>")
     [(_, bare)] = without_template(config, [(None, chat.encode_messages([user_message("Hi")]))])
     assert chat.tokenizer.decode(bare) == "Hi"
+
+
+def test_a_few_calls_without_a_time_are_trained_on(write):
+    requests, summary = write([*calls(20), {"input": "When?", "output": "Once."}])
+    assert summary["split_by"] == "time"
+    assert [request.split for request in requests if request.time is None] == ["train"]
+
+
+def test_another_sample_size_reads_the_logs_again(configure):
+    sizes = (configure(calls(2), f"traces.sample_tokens={size}") for size in (10, "null"))
+    assert len({digest(prompts.settings(config)) for config in sizes}) == 2
+
+
+def test_a_long_session_fills_the_sample_from_its_middle(tmp_path, configure, write):
+    steps = ("Task." + "\nGo on." * step for step in range(200))
+    rows = [{"input": text, "output": "Yes, I will."} for text in steps]
+    requests, _ = write(rows)
+    whole = dict(zip((it.id for it in requests), whole_prompts(requests), strict=True))
+    sample = sampled_requests(configure(rows, "traces.sample_tokens=3000"), tmp_path)
+    assert sum(len(it.logged_ids) for it in sample) == pytest.approx(0.12 * 3000, rel=0.2)
+    assert sample[0].id != requests[0].id
+    for request, prompt in zip(sample, whole_prompts(sample), strict=True):
+        assert prompt.tolist() == whole[request.id].tolist()

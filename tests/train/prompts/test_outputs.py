@@ -88,6 +88,10 @@ def test_tools_calls_and_results_reach_a_template_that_ignores_them():
         assert part in prompt
 
 
+def test_an_answer_that_was_cut_short_has_no_end_token():
+    assert encoded(CHATML, answer("Tw", is_cut=True))[1] == "Tw"
+
+
 def session():
     messages = [{"role": "system", "content": "Work."}]
     for task in range(2):

@@ -37,7 +37,7 @@ def cautions(sessions: int, untrained_because: str | None) -> list[str]:
     notes = []
     if untrained_because:
         notes.append(
-            f"No predictor was trained. {untrained_because} Every call was scored instead, from an "
+            f"No predictor was trained. {untrained_because} The calls were scored instead from an "
             "empty cache, and a hand rule stood in for HVD's predictor. A trained bundle and a "
             "warm cache usually do better."
         )

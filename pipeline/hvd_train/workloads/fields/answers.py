@@ -5,25 +5,43 @@ from typing import Any
 
 from hvd_train.workloads.conversation import Message
 from hvd_train.workloads.fields.messages import joined, normalise_message, normalise_messages
-from hvd_train.workloads.rows import as_list, as_text, is_blank, structure_in
+from hvd_train.workloads.fields.streams import assembled, chunks_of
+from hvd_train.workloads.rows import (
+    RowError,
+    as_list,
+    as_object,
+    as_text,
+    is_blank,
+    pick,
+    structure_in,
+)
 
-_RESPONSE_KEYS = {"choices", "candidates", "output", "content", "message", "body"}
-_RESPONSE_MARKS = {"model", "object", "usage", "usageMetadata", "role", "status_code"}
-_EVENT = re.compile(r"^data: ?(\{.*)", re.MULTILINE)
+_RESPONSE_MARKS = {"model", "object", "usage", "usageMetadata"}
+_OPENS_RESPONSE = re.compile(
+    r'\s*\{.{0,300}?"(choices|candidates|content|output)":\s*\[\s*\{.{0,300}?"(role|type)":',
+    re.DOTALL,
+)
+_NO_ERRORS = ("false", "0", "none", "null")  # as a table's cell may hold them
+_FAILURE = re.compile(r"[45]\d\d|error|failed|failure", re.IGNORECASE)
+
+
+def has_failed(record: dict[str, Any]) -> bool:
+    """Whether a log's record, or a response, says that its call brought no answer."""
+    status = as_text(pick(record, "status_code", "status", "level"))
+    error = pick(record, "error")
+    return bool(_FAILURE.fullmatch(status) or (error and as_text(error).lower() not in _NO_ERRORS))
 
 
 def open_response(value: Any) -> Any:
     """A response without its wrappers, and a stream as the response that it adds up to."""
+    if chunks := chunks_of(value):
+        return assembled(chunks)
     if isinstance(value, str):
-        if value.lstrip().startswith(("data:", "event:")) and (events := _EVENT.findall(value)):
-            stored = [structure_in(event) for event in events]
-        else:
-            stored = structure_in(value)
-        # Any other JSON is what the model wrote.
-        value = stored if _is_stream(stored) or _is_response(stored) else value
-    if _is_stream(value):
-        return _assembled([chunk for chunk in value if isinstance(chunk, dict)])
-    if isinstance(value, dict):
+        stored = structure_in(value)
+        if stored is value and _OPENS_RESPONSE.match(value) and '"model' in value:
+            raise RowError("the log has cut its response short")
+        value = stored if _is_response(stored) else value
+    if isinstance(value, dict) and not has_failed(value):
         for key in ("body", "body_raw", "chunks", "events"):
             if not is_blank(value.get(key)):
                 return open_response(value[key])
@@ -45,14 +63,15 @@ def read_answer(response: Any) -> list[Message]:
         return [] if is_blank(response) else [{"role": "assistant", "content": as_text(response)}]
     if choices := as_list(response.get("choices") or response.get("candidates")):
         choice = choices[0] if isinstance(choices[0], dict) else {}
-        return read_answer(choice.get("message") or choice.get("content") or choice.get("text"))
-    if response.get("error") or response.get("status") == "failed":
+        return _marked(read_answer(pick(choice, "message", "content", "text")), choice)
+    if has_failed(response):
         return []
     inner = response.get("output") or response.get("message")
     if isinstance(inner, list | dict):
-        return read_answer(inner)
+        return _marked(read_answer(inner), response)
     if "output" not in response and response.keys() & {"content", "tool_calls", "parts"}:
-        return normalise_message(response | {"role": response.get("role") or "assistant"})
+        role = response.get("role") or "assistant"
+        return _marked(normalise_message(response | {"role": role}), response)
     return []
 
 
@@ -63,49 +82,20 @@ def one_answer(response: Any) -> list[Message]:
 
 
 def _is_response(value: Any) -> bool:
-    keys = value.keys() if isinstance(value, dict) else set()
-    return bool(keys & _RESPONSE_KEYS and keys & _RESPONSE_MARKS)
-
-
-def _is_stream(value: Any) -> bool:
-    first = value[0] if isinstance(value, list) and value else None
-    if not isinstance(first, dict):
+    """Any other JSON is what the model wrote."""
+    if not isinstance(value, dict):
         return False
-    return "choices" in first or first.get("type") in ("message_start", "response.created")
+    if "message" in as_object(value.get("error")):
+        return value.keys() <= {"error", "type", "request_id"}
+    if isinstance(value.get("choices") or value.get("candidates") or value.get("output"), list):
+        return bool(value.keys() & _RESPONSE_MARKS)
+    is_answer = (as_object(value.get("message")) or value).get("role") in ("assistant", "model")
+    return is_answer or {"status_code", "body"} <= value.keys()
 
 
-def _assembled(chunks: list[dict[str, Any]]) -> dict[str, Any]:
-    if any(chunk.get("error") for chunk in chunks):
-        return {}
-    if chunks[0].get("type") == "response.created":  # its last event repeats the whole
-        return dict(next(each["response"] for each in reversed(chunks) if "response" in each))
-    if chunks[0].get("type") == "message_start":
-        blocks: dict[int, dict[str, Any]] = {}
-        for chunk in chunks:
-            if chunk.get("type") in ("content_block_start", "content_block_delta"):
-                piece = chunk.get("content_block") or chunk["delta"]
-                _add(blocks.setdefault(chunk["index"], {}), piece)
-        for block in blocks.values():
-            block["arguments"] = block.get("partial_json") or None
-        return {**chunks[0]["message"], "content": list(blocks.values())}
-
-    message: dict[str, Any] = {"content": ""}
-    calls: dict[int, dict[str, Any]] = {}
-    for choice in (choice for chunk in chunks for choice in chunk.get("choices") or ()):
-        if not choice.get("index"):
-            delta = dict(choice.get("delta") or {"content": choice.get("text")})
-            for call in delta.pop("tool_calls", None) or ():
-                _add(calls.setdefault(call.get("index", len(calls)), {}), call)
-            _add(message, delta)
-    return chunks[0] | {"choices": [{"message": message | {"tool_calls": list(calls.values())}}]}
-
-
-def _add(whole: dict[str, Any], piece: dict[str, Any]) -> None:
-    """Text is appended. Names and ids, which some servers repeat in each chunk, are kept once."""
-    for key, value in piece.items():
-        if isinstance(value, dict):
-            _add(whole.setdefault(key, {}), value)
-        elif isinstance(value, str) and key not in ("id", "name", "role", "type"):
-            whole[key] = whole.get(key, "") + value
-        elif value and not whole.get(key):
-            whole[key] = value
+def _marked(messages: list[Message], holder: dict[str, Any]) -> list[Message]:
+    """An answer that a limit or a client cut short has no end token."""
+    reason = as_text(pick(holder, "finish_reason", "stop_reason", "done_reason", "status"))
+    if messages and reason.lower() in ("length", "max_tokens", "incomplete"):
+        messages[-1]["is_cut"] = True
+    return messages

@@ -6,7 +6,7 @@ from typing import Any
 from hvd.base.errors import HVDError
 from hvd_train.common.workload import Workload, format_columns
 from hvd_train.workloads.conversation import Call, Conversation, Message, user_message
-from hvd_train.workloads.fields.answers import open_response, read_answer
+from hvd_train.workloads.fields.answers import has_failed, open_response, read_answer
 from hvd_train.workloads.fields.labels import logged_session, logged_time
 from hvd_train.workloads.fields.messages import (
     first_turn,
@@ -112,10 +112,13 @@ def read_conversation(row: Row, workload: Workload) -> Conversation:
     system = rest.first(*SYSTEM_COLUMNS)
     if all(message["role"] != "system" for message in messages):
         messages = system_messages(system) + messages
-    answer = []
+    is_request = fold(used[0]).endswith("messages")
+    names = [workload.response] if workload.response else RESPONSE_COLUMNS
+    answer, awaits_answer = [], False
     if messages and messages[-1]["role"] != "assistant":
-        names = [workload.response] if workload.response else RESPONSE_COLUMNS
-        answer = read_answer(open_response(rest.first(*names)))
+        awaits_answer = bool(rest.present([*names, "error"]) or workload.response)
+        if not (is_request and has_failed(rest.values)):
+            answer = read_answer(open_response(rest.first(*names)))
     if workload.tools and not workload.tools_file:
         tools = row.require(workload.tools, cure="correct the workload's tools")
     else:
@@ -126,10 +129,12 @@ def read_conversation(row: Row, workload: Workload) -> Conversation:
     if not workload.path:
         return Conversation(*fields)
     session, time = logged_session(rest.values), logged_time(rest.values)
-    is_logged = session or time or workload.response or fold(used[0]).endswith("messages")
-    if len(answer) == 1 and is_logged:
+    is_request |= fold(used[0]) in PROMPT_COLUMNS and isinstance(row.values[used[0]], list)
+    # A call that failed is a call too, or its history would pass for new answers.
+    is_call = len(answer) == 1 or (awaits_answer and not answer and len(messages) > 2)
+    if is_call and (session or time or workload.response or is_request):
         return Call(*fields, session, time, format="calls")
-    return Conversation(*fields, session, time if session else None)
+    return Conversation(*fields, session, time)
 
 
 def _recognise(row: Row) -> list[str]:

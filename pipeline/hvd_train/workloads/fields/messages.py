@@ -15,6 +15,7 @@ _ROLES = {
 }
 _TEXT_PARTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
 _REASONING_PARTS = ("thinking", "reasoning", "redacted_thinking", "compaction")
+_TEXTLESS_ITEMS = ("item_reference", "mcp_list_tools")
 _CALL_ENDINGS = ("tool_use", "_call")
 _RESULT_ENDINGS = ("tool_result", "_call_output", "_call_response")
 _MEDIA = ("image", "screenshot", "audio", "video", "document", "file", "blob", "uri", "binary")
@@ -38,6 +39,8 @@ def normalise_messages(value: Any) -> list[Message]:
         raise RowError("the messages are not a list")
     messages: list[Message] = []
     for number, raw in enumerate(value, 1):
+        if _first(raw, "type") in _TEXTLESS_ITEMS:
+            continue
         try:
             found = normalise_message(raw)
         except RowError as error:
@@ -91,6 +94,8 @@ def joined(pieces: Iterable[Message]) -> Message:
         for key in ("content", "reasoning_content"):
             if not is_blank(piece.get(key)):
                 answer[key] = "\n".join(filter(None, [answer.get(key), piece[key]]))
+        if "is_cut" in piece:
+            answer["is_cut"] = True
         if "tool_calls" in piece:
             answer["tool_calls"] = answer.get("tool_calls", []) + piece["tool_calls"]
     return answer
@@ -122,6 +127,10 @@ def normalise_tools(value: Any) -> list[Tool] | None:
     for entry in as_list(decoded(value, "the list of tools")):
         entry = decoded(entry, "a tool")
         declared = _first(entry, "functionDeclarations", "function_declarations")
+        if isinstance(entry, dict) and list(entry.values()) == [
+            {}
+        ]:  # Gemini's {"googleSearch": {}}
+            entry = {"name": next(iter(entry))}
         tools += [_tool(tool) for tool in declared or [entry]]
     return tools or None
 
@@ -182,7 +191,9 @@ def _from_parts(role: str, parts: list[Any]) -> list[Message]:
     # Templates for vision models act on a key called `images`.
     images = texts.count("[image]")
     extras = {"tool_calls": calls, "reasoning_content": reasoning, "placeholders": images}
-    own = {"role": role, "content": "\n".join(texts)} | {k: v for k, v in extras.items() if v}
+    # Citations cut an answer into parts in the middle of its sentences.
+    seam = "" if any(_first(part, "citations") for part in parts) else "\n"
+    own = {"role": role, "content": seam.join(texts)} | {k: v for k, v in extras.items() if v}
     if results and not (texts or calls or reasoning):
         return results
     return [own, *results] if role == "assistant" else [*results, own]

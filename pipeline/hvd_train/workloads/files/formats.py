@@ -1,12 +1,16 @@
 """Finding prompt files, and reading the rows of one in any format."""
 
+import re
 import zlib
 from collections.abc import Collection, Iterator
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 import pyarrow as pa
 
 from hvd.base.errors import HVDError, first_line
+from hvd_train.common.files import INTERNAL
 from hvd_train.workloads.conversation import BadRow
 from hvd_train.workloads.files.csv_rows import csv_rows
 from hvd_train.workloads.files.json_rows import json_rows
@@ -15,6 +19,8 @@ from hvd_train.workloads.files.text import numbered_lines
 from hvd_train.workloads.rows import Row
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt", ".traj")
+_ROTATION = re.compile(r"([._-]\d+)*(\.gz)?$")  # as in calls.jsonl.2.gz
+_LINES_TO_JUDGE_A_LOG = 100
 _NOT_DATA = {"readme", "license", "licence"}
 
 
@@ -22,13 +28,18 @@ def find_files(path: Path) -> list[Path]:
     """The file itself, or the data files anywhere under a folder."""
     formats = ", ".join(SUFFIXES)
     if path.is_dir():
-        files = sorted(file for file in path.rglob("*") if _is_data(file, path))
+        runs = {marker.parent for marker in path.rglob(INTERNAL)} - {path}
+        found = sorted(
+            it for it in path.rglob("*") if _is_data(it, path) and runs.isdisjoint(it.parents)
+        )
+        files = [file for file in found if _suffix(file) in SUFFIXES]
+        files += [file for file in found if _suffix(file) == ".log" and _holds_calls(file)]
         if not files:
             raise HVDError(f"{path} holds no prompt files; add one ending in {formats}")
         return files
     if not path.is_file():
         raise HVDError(f"{path} is not a file or a folder; correct the path")
-    if _suffix(path) not in SUFFIXES:
+    if _suffix(path) not in (*SUFFIXES, ".log"):
         raise HVDError(f"{path} is of an unknown format; save it as one of {formats}")
     return [path]
 
@@ -48,7 +59,9 @@ def read_rows(path: Path, wanted: Collection[str] = ()) -> Iterator[Row | BadRow
             case ".txt":
                 yield from _text_rows(path, wanted)
             case suffix:
-                yield from json_rows(path, wanted, named_lines=suffix in (".jsonl", ".ndjson"))
+                yield from json_rows(
+                    path, wanted, named_lines=suffix in (".jsonl", ".ndjson", ".log")
+                )
     except (OSError, EOFError, UnicodeError, zlib.error, pa.ArrowException) as error:
         raise unreadable(path, error) from None
 
@@ -60,14 +73,24 @@ def unreadable(path: Path, error: Exception) -> HVDError:
 
 
 def _suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    return Path(_ROTATION.sub("", path.name.lower(), count=1)).suffix
 
 
 def _is_data(file: Path, folder: Path) -> bool:
     hidden = any(part.startswith((".", "~$")) for part in file.relative_to(folder).parts)
     # Claude Code saves long results of tools as text files beside its sessions.
     notice = file.stem.lower() in _NOT_DATA or file.match("*-*-*/tool-results/*")
-    return _suffix(file) in SUFFIXES and not hidden and not notice and file.is_file()
+    return not hidden and not notice and file.is_file()
+
+
+def _holds_calls(log: Path) -> bool:
+    """Most files that are called .log are a program's own messages."""
+    with suppress(HVDError):
+        rows = (
+            row for row in islice(read_rows(log), _LINES_TO_JUDGE_A_LOG) if isinstance(row, Row)
+        )
+        return any(row.present(["response", "response_body", "resourceSpans"]) for row in rows)
+    return False
 
 
 def _text_rows(path: Path, wanted: Collection[str]) -> Iterator[Row | BadRow]:

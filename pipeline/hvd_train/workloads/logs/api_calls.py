@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from hvd_train.workloads.conversation import Call
-from hvd_train.workloads.fields.answers import open_response
+from hvd_train.workloads.fields.answers import has_failed, open_response
 from hvd_train.workloads.logs.calls import PROMPT_KEYS, Guard, api_call
 from hvd_train.workloads.rows import Row, as_object, fold, pick, picks
 
@@ -27,7 +27,8 @@ def recognises(row: Row) -> bool:
 def read(rows: Iterable[Row], guard: Guard) -> Iterator[Call]:
     for row in rows:
         request = _request(row.values)
-        response = open_response(pick(row.values, *_RESPONSE_KEYS))
+        logged = None if has_failed(row.values) else pick(row.values, *_RESPONSE_KEYS)
+        response = open_response(logged)
         if request is not row.values:
             prompts = set(map(fold, PROMPT_KEYS))
             request = {k: v for k, v in row.values.items() if fold(k) not in prompts} | request

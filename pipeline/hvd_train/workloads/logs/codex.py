@@ -31,7 +31,9 @@ class _History:
         self.messages.append(message)
 
     def calls(self) -> Iterator[Call]:
-        return transcript_calls(self.source, self.messages, self.answers, group=self.session)
+        """A fork's file tells them again, with new times."""
+        fields = {"group": self.session, "is_retold": True}
+        return transcript_calls(self.source, self.messages, self.answers, **fields)
 
 
 def recognises(row: Row) -> bool:

@@ -4,12 +4,15 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from hvd_train.workloads.conversation import Call
-from hvd_train.workloads.fields.answers import one_answer, open_response
+from hvd_train.workloads.fields.answers import has_failed, one_answer, open_response
 from hvd_train.workloads.fields.labels import logged_time
-from hvd_train.workloads.fields.messages import normalise_tools
+from hvd_train.workloads.fields.messages import is_role, normalise_tools
 from hvd_train.workloads.logs.calls import PROMPT_KEYS, Guard, api_call
 from hvd_train.workloads.logs.otel import span_tools
 from hvd_train.workloads.rows import Row, RowError, as_list, as_object, as_text, pick, structure_in
+
+_RESPONSE_KEYS = {"choices", "candidates", "object", "tool_calls"}
+_ANSWER_TYPES = ("ai", "message", "text", "thinking", "reasoning", "tool_use", "function_call")
 
 
 def recognises(row: Row) -> bool:
@@ -29,6 +32,8 @@ def read(rows: Iterable[Row], guard: Guard) -> Iterator[Call]:
 
 
 def _call(source: str, observation: dict[str, Any], trace: dict[str, Any]) -> Call:
+    if "embed" in as_text(pick(observation, "model", "provided_model_name")).lower():
+        raise RowError("it is not a chat call (embedding)")
     prompt = structure_in(observation.get("input"))
     request = as_object(prompt)
     if pick(request, *PROMPT_KEYS) is None:
@@ -47,7 +52,7 @@ def _call(source: str, observation: dict[str, Any], trace: dict[str, Any]) -> Ca
         or metadata.get("tools")
         or as_object(pick(observation, "model_parameters")).get("tools")
     )
-    output = observation.get("output")
+    output = None if has_failed(observation) else observation.get("output")
     stored = open_response(structure_in(output))
     is_answer = isinstance(stored, dict | list) and _holds_answer(stored)
     return api_call(
@@ -70,8 +75,8 @@ def _is_definition(message: Any) -> bool:
 
 def _holds_answer(output: Any) -> bool:
     first = as_object(next(iter(as_list(output)), None))
-    marks = {"role", "type", "choices", "candidates", "object", "tool_calls"}
+    is_message = is_role(first.get("role")) or first.get("type") in _ANSWER_TYPES
     try:
-        return bool(first.keys() & marks and one_answer(output))
+        return bool((is_message or first.keys() & _RESPONSE_KEYS) and one_answer(output))
     except RowError:
-        return "role" in first
+        return is_role(first.get("role"))

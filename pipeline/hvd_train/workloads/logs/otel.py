@@ -32,12 +32,13 @@ def read(rows: Iterable[Row], guard: Guard) -> Iterator[Call]:
         spans = [(span, _attributes(span)) for span in _spans(row.values)]
         # Often only a trace's outermost span names the session.
         sessions = {_trace(span): name for span, held in spans if (name := pick(held, *_SESSIONS))}
-        calls = [(span, held) for span, held in spans if _is_model_call(held)]
-        recorded = [(span, held, prompt) for span, held in calls if (prompt := _prompt(span, held))]
-        if not recorded and any("gen_ai.request.model" in held for _, held in calls):
-            raise RowError("its spans hold no messages; turn on the capture of message content")
-        for span, held, prompt in recorded:
+        calls = [(span, held, _prompt(span, held)) for span, held in spans if _is_model_call(held)]
+        for span, held, prompt in calls:
+            if not prompt and "gen_ai.request.model" not in held:
+                continue
             with guard(f"{row.source} span {pick(span, 'span_id')}"):
+                if not prompt:
+                    raise RowError("a span holds no messages; turn on the capture of their content")
                 system = structure_in(held.get("gen_ai.system_instructions"))
                 answer = _answer(span, held)
                 yield api_call(
@@ -48,8 +49,9 @@ def read(rows: Iterable[Row], guard: Guard) -> Iterator[Call]:
                     trace=_trace(span),
                     time=logged_time(span),
                     # Two instrumented libraries may each record the call.
-                    identity=held.get("gen_ai.response.id")
-                    or digest(ascii([_trace(span), prompt, answer])),
+                    identity=digest(
+                        ascii([_trace(span), held.get("gen_ai.response.id") or [prompt, answer]])
+                    ),
                 )
 
 

@@ -17,6 +17,8 @@ CREATE INDEX by_answer ON calls (prompt, answer, is_named, next_prompt, rank) WH
 CREATE INDEX by_prompt ON calls (prompt, is_named, next_prompt, rank) WHERE rank;
 CREATE TABLE shorter (key TEXT PRIMARY KEY, prompt TEXT);
 """
+_DROP_RETOLD = """DELETE FROM calls WHERE is_retold AND NOT is_named
+    AND (prompt, answer) IN (SELECT prompt, answer FROM calls WHERE NOT is_retold)"""
 
 
 def sessions(store: CallStore, is_enough: IsEnough | None) -> Iterator[Iterator[Call]]:
@@ -24,6 +26,7 @@ def sessions(store: CallStore, is_enough: IsEnough | None) -> Iterator[Iterator[
 
     A session is named by its opening, with ~2, ~3... after any repeat of one.
     """
+    store.db.execute(_DROP_RETOLD)
     _restore_histories(store)
     store.db.executescript(_INDEXES)
     _find_shorter_texts(store)
@@ -63,12 +66,12 @@ def _calls(store: CallStore, chains: dict[int, list[int]], name: str) -> Iterato
 def _restore_histories(store: CallStore) -> None:
     """Where the server kept the history, a request holds only what is new."""
     db = store.db
-    # In a server-side conversation, each call follows the one before it.
+    # In a server-side conversation, each call follows the one before it, unless that one failed.
     db.executescript("""
         CREATE TABLE links AS SELECT id, time, coalesce(
             (SELECT max(call) FROM names WHERE name = follows AND call != id),
             CASE WHEN session = 'id ' || follows
-                THEN lag(id) OVER (PARTITION BY follows ORDER BY time, id) END
+                THEN lag(id) OVER (PARTITION BY follows, answer IS NULL ORDER BY time, id) END
         ) AS earlier FROM calls WHERE follows IS NOT NULL;
         CREATE INDEX by_earlier ON links (earlier);
         CREATE INDEX by_id ON links (id);

@@ -16,7 +16,8 @@ CREATE TABLE bodies (call INTEGER PRIMARY KEY, fields TEXT, keys TEXT, tools TEX
 CREATE TABLE calls (
     id INTEGER PRIMARY KEY, identity TEXT UNIQUE, content TEXT, length INTEGER, size INTEGER,
     time REAL, session TEXT, is_named INTEGER, follows TEXT, prompt TEXT, answer TEXT,
-    text_key TEXT, rank INTEGER, chain INTEGER, has_parent INTEGER, next_prompt TEXT
+    text_key TEXT, rank INTEGER, chain INTEGER, has_parent INTEGER, next_prompt TEXT,
+    is_retold INTEGER
 );
 CREATE TABLE names (name TEXT, call INTEGER, PRIMARY KEY (name, call)) WITHOUT ROWID;
 CREATE INDEX by_session ON calls (session, prompt, next_prompt, rank);
@@ -79,6 +80,7 @@ class CallStore:
             "size": size,
             "time": call.time,
             "is_named": call.group is not None,
+            "is_retold": call.is_retold,
             "follows": call.follows or opening_result.get("tool_call_id"),
             "prompt": short_digest("".join(gists(asked))) if said else None,
             "answer": keys[-1][:_HALF] if call.answer else None,
