@@ -43,5 +43,5 @@ def explanation(metrics: Metrics) -> list[str]:
         f"Assumed costs, in passes over one token: {costs['token']:g} for each further token of a "
         f"draft or a prompt, {1000 * costs['context_token']:.2g} for reading 1,000 tokens of "
         f"context, and {costs['proposer']:g} for HVD's own work on a request in a step. Prefix "
-        "caching is on. Set export.costs.token for your hardware; a CPU's is near 0.1.",
+        "caching is on. Set export.costs.token for your hardware; a CPU's is near 0.06.",
     ]
