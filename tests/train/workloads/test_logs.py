@@ -335,3 +335,12 @@ def test_dotted_paths_read_any_other_layout(read):
 def test_tools_among_a_loggers_options_are_kept(read):
     [call] = read([{"messages": [USER], "response": "Yes.", "params": {"tools": [TOOL]}}])
     assert call.tools == [TOOL]
+
+
+def test_a_null_in_a_gemini_session_is_neither_a_word_nor_an_id(read):
+    (session,) = gemini_cli()
+    session["messages"][-1]["thoughts"] = [{"subject": "Sum", "description": None}]
+    for message in session["messages"]:
+        message["id"] = None
+    _, second = read([session])
+    assert second.answer["reasoning_content"].strip() == "**Sum**"

@@ -25,7 +25,7 @@ def read(rows: Iterable[Row], guard: Guard) -> Iterator[Call]:
             source, session, records = row.source, row.values["sessionId"], {}
         for record in map(as_object, as_list(row.values.get("messages", row.values))):
             # A message is written again when its tools have run.
-            records[str(record.get("id", len(records)))] = record
+            records[str(record.get("id") or len(records))] = record
     yield from _calls(source, session, records.values(), guard)
 
 
@@ -48,7 +48,7 @@ def _calls(
 def _answer_and_results(record: dict[str, Any]) -> list[Message]:
     calls = record.get("toolCalls") or []
     thoughts = [
-        f"**{thought.get('subject', '')}**\n{thought.get('description', '')}"
+        f"**{thought.get('subject') or ''}**\n{thought.get('description') or ''}"
         for thought in record.get("thoughts") or ()
     ]
     answer = {"content": record.get("content"), "thinking": thoughts, "tool_calls": calls}
