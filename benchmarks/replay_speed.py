@@ -83,8 +83,8 @@ def cost_at(run, times):
 
 
 def main(run: Path, rounds: int = 3):
-    costs = {1: [], 10: []}
-    for times in [1, 10] * rounds:
+    costs = {1: [], 10: [], 100: []}
+    for times in list(costs) * rounds:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             costs[times].append(pool.submit(cost_at, run, times).result())
 
