@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+VLLM_VERSION ?= 0.35.0
 VLLM_VENV ?= .venv-vllm
 BIN := $(abspath $(VENV))/bin
 
@@ -18,7 +19,7 @@ test: install
 	$(BIN)/lint-imports
 	$(BIN)/pytest -q --numprocesses 2 --dist worksteal
 
-test-vllm: $(VLLM_VENV)/.installed
+test-vllm: $(VLLM_VENV)/.installed-$(VLLM_VERSION)
 	$(VLLM_VENV)/bin/pytest -q tests/in_vllm
 
 install: $(VENV)/.installed
@@ -28,8 +29,9 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-$(VLLM_VENV)/.installed: pyproject.toml tests/in_vllm/cpu_kernels.py
+$(VLLM_VENV)/.installed-$(VLLM_VERSION): pyproject.toml tests/in_vllm/cpu_kernels.py
+	rm -f $(VLLM_VENV)/.installed*
 	$(PYTHON) -m venv $(VLLM_VENV)
-	$(VLLM_VENV)/bin/pip install --quiet --editable '.[vllm]' pytest
+	$(VLLM_VENV)/bin/pip install --quiet --editable '.[vllm]' vllm==$(VLLM_VERSION) pytest
 	$(VLLM_VENV)/bin/python tests/in_vllm/cpu_kernels.py
 	touch $@

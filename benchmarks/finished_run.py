@@ -6,7 +6,7 @@ from functools import cached_property
 from hvd import Predictor
 from hvd.base.machine import describe_machine
 from hvd.cache.suffix_cache import SuffixCache
-from hvd.engine.runtime import Runtime
+from hvd.engine.loading import load_runtime
 from hvd.targets.loading import load_model, load_tokenizer
 from hvd.targets.model import Model
 from hvd_train.common.corpus import read_predictions, read_traces, sample_traces
@@ -34,7 +34,7 @@ class FinishedRun:
 
     @cached_property
     def runtime(self):
-        return Runtime(Model(self.stock), self.tokenizer, self.predictor)
+        return load_runtime(Model(self.stock), self.tokenizer, self.predictor)
 
     def simulator(self, traces, **changes):
         """For replaying `traces` at this machine's costs."""

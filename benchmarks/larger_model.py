@@ -12,8 +12,8 @@ import typer
 from finished_run import FinishedRun
 from hvd.base.commands import command
 from hvd.base.settings import DraftSettings
+from hvd.engine.loading import load_runtime
 from hvd.engine.methods import make_policy
-from hvd.engine.runtime import Runtime
 from hvd.requests.results import result_of
 from hvd_train.evaluate.timing import run_request
 from interleaving import interleave, print_table, ratio
@@ -29,7 +29,9 @@ def main(
 ):
     finished = FinishedRun(run, model)
     plain, predictor = finished.runtime, finished.predictor
-    drafted = Runtime(plain.model, finished.tokenizer, predictor, DraftSettings(model=draft_model))
+    drafted = load_runtime(
+        plain.model, finished.tokenizer, predictor, DraftSettings(model=draft_model)
+    )
     entrants = {name: (plain, name) for name in ("greedy", "suffix", "hvd_tree")}
     entrants |= {f"{name}, draft model": (drafted, name) for name in ("hvd", "hvd_tree")}
     contenders = {}

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from hvd.allocation.measured_costs import pass_costs
-from hvd.base.settings import LONGEST_DRAFT, PAPER_THRESHOLD
+from hvd.base.constants import LONGEST_DRAFT, PAPER_THRESHOLD
 from hvd.base.tree import Tree
 from hvd.cache.suffix_cache import SuffixCache
 from hvd.drafters.draft_model import DraftModelKind
@@ -74,7 +74,7 @@ def small_model_fallbacks(run, samples, name):
     for trace, prompt in samples:
         session = DraftModelSession(small, small.vocabulary, 1)
         logits = session.read({0: session.catch_up(0, prompt, trace.output[:-1].tolist())})[0]
-        guesses[trace.request.id] = best_tokens(logits)
+        guesses[trace.request.id] = best_tokens(logits).tolist()
 
     def tree_at(most, trace, at, root):
         return Tree.chain(root, guesses[trace.request.id][at : at + most], "drafter")

@@ -55,6 +55,9 @@ def main(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check the setup, and estimate each stage's cost.")
     ] = False,
+    check_gpu: Annotated[
+        bool, typer.Option("--check-gpu", help="Check and time the GPU path, with no download.")
+    ] = False,
 ) -> None:
     """Train a payoff predictor, export it as a bundle, and measure what it gains."""
     with command():
@@ -67,6 +70,11 @@ def main(
 
         if stage not in (None, *STAGE_NAMES):
             raise HVDError(f"Unknown stage {stage!r}; use one of {', '.join(STAGE_NAMES)}.")
+        if check_gpu:
+            if config or stage or prompts or evaluate or estimate or preview or params or dry_run:
+                raise HVDError("--check-gpu takes only --output, target.device and target.dtype.")
+            _check_gpu(overrides or [], output)
+            return
         if estimate and (evaluate or prompts or stage):
             raise HVDError(
                 "--estimate does not go with --evaluate, --prompts or --stage; drop one."
@@ -102,6 +110,19 @@ def main(
             pipeline.estimate(settings, output)
         else:
             pipeline.run(settings, output, stage, evaluate)
+
+
+def _check_gpu(overrides: list[str], output: Path | None) -> None:
+    given = dict(override.partition("=")[::2] for override in overrides)
+    if unknown := given.keys() - {"target.device", "target.dtype"}:
+        raise HVDError(
+            f"--check-gpu has no use for {min(unknown)}; set target.device or target.dtype."
+        )
+    from hvd_train.gpu_check.run import OUTPUT, check_gpu
+
+    check_gpu(
+        given.get("target.device", "auto"), given.get("target.dtype", "float16"), output or OUTPUT
+    )
 
 
 def find_config(name: Path) -> Path:

@@ -103,7 +103,7 @@ def preview(config: Config, count: int) -> None:
 def dry_run(config: Config) -> None:
     with suppress(HVDError):  # the preflight names the cause, and all others with it
         print_dry_run(config)
-    preflight(config, needs_hub_data=True, needs_weights=True)
+    preflight(config, needs_hub_data=True, needs_weights=True, reads_own_files=True)
 
 
 def _scoring_stages(bundle: Bundle, config: Config, output: Path) -> list[Stage]:

@@ -8,7 +8,7 @@ from hvd.native.logits import Predictions
 from hvd.serving.head_schedule import HeadSchedule
 from hvd.serving.proposer import Proposer
 from hvd.serving.settings import ServingSettings
-from hvd.serving.step import BatchRow, Step
+from hvd.serving.step import BatchRow, HeadDrafts, Step
 from tiny import VOCABULARY
 
 CHUNK = 30
@@ -21,6 +21,7 @@ class Served:
     length: int  # of what is known
     unread: int  # chunks before its next token
     is_sampled: bool = False
+    has_grammar: bool = False
     draft: list[int] = field(default_factory=list)
 
     @property
@@ -34,17 +35,25 @@ class MockServer:
         self.now, self._seconds, self._head = 0.0, seconds, head
         self.running, self.drafts, self.head_depths = [], [], []
         self.drafting_seconds, self.head_seconds, self.head_probability = 0.0, 0.02, 0.9
-        lockstep = settings.pop("in_lockstep", False)
+        timing, pads = settings.pop("timing", "when asked"), settings.pop("pads", False)
         self.proposer = Proposer(
-            ServingSettings(bundle=str(bundle), **settings),
+            ServingSettings(bundle=str(bundle), **{"method": "hvd_tree", **settings}),
             VOCABULARY,
             16,
-            HeadSchedule(lockstep, lambda: self.now) if head else None,
+            HeadSchedule(timing) if head else None,
             clock=lambda: self.now,
+            pads=pads,
         )
+        take_in = self.proposer._take_in
 
-    def add(self, name, prompt, output, chunks=1, is_sampled=False):
-        self.running.append(Served(name, prompt + output, len(prompt), chunks - 1, is_sampled))
+        def slowly(step):
+            self.now += self.drafting_seconds
+            return take_in(step)
+
+        self.proposer._take_in = slowly
+
+    def add(self, name, prompt, output, chunks=1, **how):
+        self.running.append(Served(name, prompt + output, len(prompt), chunks - 1, **how))
         return self.running[-1]
 
     def remove(self, request):
@@ -66,27 +75,20 @@ class MockServer:
             request.length += gained
             tokens = np.array(request.script[: request.length], np.int32)
             most = len(request.script)
-            rows.append(
-                BatchRow(
-                    request.name, tokens, gained, request.draft, read, most, request.is_sampled
-                )
-            )
+            how = request.is_sampled, request.has_grammar
+            rows.append(BatchRow(request.name, tokens, gained, request.draft, read, most, *how))
         self.now += self._seconds(sum(row.scheduled for row in rows))
-
-        def predictions():
-            self.now += self.drafting_seconds
-            ids = np.array(best, np.int32)[:, None]
-            return Predictions(ids, np.full(ids.shape, 0.9, np.float32))
 
         def run_head(depth):
             self.head_depths.append(depth)
-            self.now += self.head_seconds * (1 + depth)
-            tokens = [self._head(request)[:depth] for request in batch]
-            return tokens, [[self.head_probability] * len(each) for each in tokens]
+            self.now += (seconds := self.head_seconds * (1 + depth))
+            tokens = [self._head(request)[:depth] for request in batch] if depth else []
+            return HeadDrafts(tokens, [[self.head_probability] * len(it) for it in tokens], seconds)
 
-        drafts = self.proposer.propose(
-            lambda: Step(rows, predictions), run_head if self._head else None
-        )
+        ids = np.array(best, np.int32)[:, None]
+        step = Step(rows, Predictions(ids, np.full(ids.shape, 0.9, np.float32)))
+        chains = self.proposer.propose(lambda: step, run_head if self._head else None)
+        drafts = {name: list(chain.tokens[1:]) for name, chain in chains.items()}
         for request in batch:
             request.draft = drafts.get(request.name, [])
             assert len(request.draft) <= min(16, max(0, len(request.rest) - 1))

@@ -7,7 +7,7 @@ from hvd.base.tree import Tree
 class Scripted:
     """It always proposes the next 8 tokens of a script."""
 
-    taps = ()
+    taps, reads_predictions = (), False
 
     def __init__(self, prompt, script):
         self.whole = prompt + script
@@ -21,7 +21,7 @@ class Scripted:
     def propose(self, requests):
         return {row: self._chain(request) for row, request in requests.items()}
 
-    def observe(self, row, block, scores, path):
+    def observe(self, row, block, scores, path, predictions):
         pass
 
     def _chain(self, request):

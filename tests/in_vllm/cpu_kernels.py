@@ -68,6 +68,14 @@ def build(version, library):
     shutil.rmtree(csrc.parent)
 
 
+def install_plugin(site):
+    shutil.copyfile(Path(__file__).with_name("interpreted.py"), site / "vllm_interpreted.py")
+    (info := site / "vllm_interpreted-0.dist-info").mkdir(exist_ok=True)
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: vllm-interpreted\nVersion: 0\n")
+    entry = "[vllm.general_plugins]\ninterpreted = vllm_interpreted:register\n"
+    (info / "entry_points.txt").write_text(entry)
+
+
 def main():
     if torch.cuda.is_available():
         return
@@ -79,6 +87,7 @@ def main():
         build(vllm.version, library)
     for name in ("_C", "_C_AVX2", "_C_AVX512"):
         shutil.copyfile(library, vllm.locate_file(f"vllm/{name}.abi3.so"))
+    install_plugin(Path(vllm.locate_file("")))
 
 
 if __name__ == "__main__":

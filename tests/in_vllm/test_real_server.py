@@ -1,12 +1,12 @@
-"""`hvd serve` on the real engine. It trains a small bundle, unless HVD_TEST_BUNDLE names one."""
+"""`hvd serve` on the real engine."""
 
+import json
 import os
 import re
 import shlex
 import signal
 import socket
 import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -17,27 +17,19 @@ import httpx
 import openai
 import psutil
 import pytest
-import torch
 from prometheus_client.parser import text_string_to_metric_families
 
-from hvd import Predictor
+from hvd import Decoder, Predictor
+from hvd.serving.vllm.settings import needs_own_worker
 from hvd_train.common.workload import Workload
 from hvd_train.workloads.reading import read_workload
 
-ROOT = Path(__file__).parents[2]
 MAX_LENGTH = 384
 # So tight that prompts are read in chunks, and requests are preempted.
 OPTIONS = (
     f"--enforce-eager --max-model-len {MAX_LENGTH} --max-num-seqs 8 --max-num-batched-tokens 128 "
     "--block-size 32 --num-gpu-blocks-override 32 --kv-cache-memory-bytes 100M"
 )
-ENVIRONMENT = {
-    **({} if torch.cuda.is_available() else {"VLLM_TARGET_DEVICE": "cpu"}),
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    **os.environ,
-    "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-}
-PLAIN = "VLLM_NO_USAGE_STATS=1 VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo vllm serve"
 TOKENS = 64
 
 
@@ -73,11 +65,12 @@ def serving(command, folder):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     log = folder / "server.log"
+    (folder / "tmp").mkdir()
     with log.open("w") as file:
         process = subprocess.Popen(
-            f"{command} {OPTIONS} --port {port}",
+            f"exec env {command} {OPTIONS} --port {port}",
             shell=True,
-            env={**ENVIRONMENT, "TMPDIR": str(folder)},
+            env={**os.environ, "TMPDIR": str(folder / "tmp")},
             stdout=file,
             stderr=file,
             start_new_session=True,
@@ -91,23 +84,12 @@ def serving(command, folder):
                 httpx.get(f"{server.address}/health").raise_for_status()
                 break
             time.sleep(1)
+        server.folder = folder
         yield server
     finally:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
-
-
-@pytest.fixture(scope="module")
-def bundle():
-    if given := os.environ.get("HVD_TEST_BUNDLE"):
-        return Path(given)
-    output = ROOT / "artifacts" / "test_vllm"
-    if not (output / "export").is_dir():
-        small = ["drafter.train={epochs: 3, steps_ahead: 1}", "traces.max_new_tokens=64"]
-        command = ["hvd-train", "--config", "demo.yaml", "--output", output, "--stage", "export"]
-        subprocess.run([*command, *small, "train.wandb=disabled"], env=ENVIRONMENT, check=True)
-    return output / "export"
 
 
 @pytest.fixture(scope="module")
@@ -123,14 +105,17 @@ def prompts():
 
 @pytest.fixture(scope="module")
 def expected(bundle, prompts, tmp_path_factory):
-    model = shlex.quote(Predictor.load(bundle).bundle.manifest.target.model)
-    command = f"{PLAIN} {model} --host 127.0.0.1 --dtype float32"
     with (
-        serving(command, tmp_path_factory.mktemp("plain")) as server,
+        serving(plain_command(bundle), tmp_path_factory.mktemp("plain")) as server,
         ThreadPoolExecutor(8) as pool,
     ):
         longest = pool.submit(to_the_limit, server, prompts)
         return [*pool.map(server.answer, prompts), longest.result(), crowd(server)]
+
+
+def plain_command(bundle):
+    model = shlex.quote(Predictor.load(bundle).bundle.manifest.target.model)
+    return f"vllm serve {model} --host 127.0.0.1 --dtype float32"
 
 
 def crowd(server):
@@ -149,17 +134,29 @@ def to_the_limit(server, prompts):
     return server.answer(messages, max_tokens=None, extra_body={"ignore_eos": True})
 
 
-@pytest.fixture(scope="module", params=["head", "no head"])
+@pytest.fixture(scope="module", params=["head", "no head", "plain command"])
 def server(request, bundle, expected, tmp_path_factory):
-    """One mode runs through `hvd serve`, the other through the command that it prints."""
-    command = shlex.join(["hvd", "serve", "--bundle", str(bundle)])
+    """Through `hvd serve`, the command that it prints, and `vllm serve` with vLLM's defaults."""
+    folder = tmp_path_factory.mktemp("hvd")
+    cache = str(folder / "cache.safetensors")
+    command = shlex.join(
+        ["hvd", "serve", "--bundle", str(bundle), "--method", "hvd_tree", "--cache", cache]
+    )
     if request.param == "no head":
         printing = f"{command} --no-head --print"
-        command = subprocess.check_output(printing, shell=True, env=ENVIRONMENT, text=True).strip()
-    with serving(command, tmp_path_factory.mktemp("hvd")) as server:
-        server.has_head = request.param == "head"
+        command = subprocess.check_output(printing, shell=True, text=True).strip()
+    elif request.param == "plain command":
+        if needs_own_worker():
+            pytest.skip("vLLM 0.33 has no plug-in interface")
+        options = {"bundle": str(bundle), "method": "hvd_tree", "cache": cache}
+        drafts = json.dumps({"method": "hvd_eagle3", "speculator_options": options})
+        command = (
+            f"HVD_COUNTERS=1 {plain_command(bundle)} --speculative-config {shlex.quote(drafts)}"
+        )
+        command += " --shutdown-timeout 60"
+    with serving(command, folder) as server:
+        server.has_head = request.param != "no head"
         yield server
-        assert server.counted("hvd_faults_total") == 0
 
 
 def test_eight_requests_give_the_text_of_plain_vllm(server, prompts, expected):
@@ -229,3 +226,16 @@ def test_it_listens_on_loopback_only(server):
         if connection.status == psutil.CONN_LISTEN
     }
     assert hosts == {"127.0.0.1"}
+
+
+def test_stopping_saves_the_cache_and_leaves_no_folder_of_counters(server, bundle, prompts):
+    """It comes last, as it ends the server."""
+    answer = server.answer(prompts[6])
+    assert server.counted("hvd_faults_total") == 0
+    assert list(server.folder.glob("tmp/hvd-*/counter_*.db"))
+    server.process.send_signal(signal.SIGTERM)
+    server.process.wait(120)
+    assert not list(server.folder.glob("tmp/hvd-*"))
+    decoder = Decoder.from_pretrained(bundle, method="suffix")
+    decoder.load_cache(server.folder / "cache.safetensors")
+    assert decoder._runtime.tokenizer.decode(decoder._tenant.cache.outputs[-1]).startswith(answer)

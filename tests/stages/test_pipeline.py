@@ -3,16 +3,23 @@ import json
 import numpy as np
 import polars as pl
 import pytest
+import torch
+from transformers import AutoConfig
 
 from hvd import Decoder, Predictor
 from hvd.allocation.paper_rule import PaperRule
 from hvd.base import source_code
 from hvd.base.settings import METHODS
-from hvd.base.tree import DRAFT_SOURCES
+from hvd.base.tree import DRAFT_SOURCES, Tree
 from hvd.cache.features import FEATURE_NAMES, write_features
+from hvd.drafters.eagle3.head import weight_shapes
 from hvd_train.common.corpus import read_traces, sample_traces
 from hvd_train.evaluate import timing
+from hvd_train.evaluate.exactness import outlier_fault
+from hvd_train.export import tuning
+from hvd_train.simulation.drafts import Fallback
 from hvd_train.simulation.loops import without_loops
+from hvd_train.training.eagle3.train import head_config, save_head
 from runs import (
     error_of,
     folder_digest,
@@ -23,7 +30,6 @@ from runs import (
     table,
     write_jsonl,
 )
-from tiny import save_tiny
 
 STAGES = ["prompts", "traces", "replay", "train", "export", "evaluate", "report"]
 
@@ -157,26 +163,68 @@ def test_evaluation_times_only_the_prompt_whose_record_is_damaged(finished, outp
     assert [run["cycles"] for run in after.values()] == [run["cycles"] for run in before.values()]
 
 
-@pytest.mark.parametrize(("dtype", "message"), [("float32", "differs"), ("bfloat16", "best logit")])
-def test_a_wrong_token_fails_the_evaluation(finished, tmp_path, monkeypatch, dtype, message):
-    model = save_tiny(tmp_path / "model", initializer_range=0.3)
-    options = [f"target.model={model}", f"target.dtype={dtype}", "train.threshold=1"]
-    hvd_train(finished.config, tmp_path / "out", "--stage", "evaluate", *options)
-    honest = timing.run_request
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_wrong_token_fails_the_evaluation_and_one_outlier_does_not(
+    finished, output, tmp_path, monkeypatch, dtype
+):
+    honest, wrong = timing.run_request, []
+    options = ["--stage", "evaluate", f"target.dtype={dtype}", "evaluate.prompts_per_workload=3"]
 
-    def faulty(engine, prompt, most, policy, memory):
-        request = honest(engine, prompt, most, policy, memory)
-        if policy.drafter:
-            tokens = request.cycles[-1].tokens
-            tokens[-1] = (tokens[-1] + 1) % 250
+    def faulty(runtime, prompt, most, policy, tenant):
+        request = honest(runtime, prompt, most, policy, tenant)
+        if policy.drafter and most == 48 and (prompt in wrong or len(wrong) < wrong_prompts):
+            wrong.extend([] if prompt in wrong else [prompt])
+            request.cycles[-1].tokens[-1] = (request.cycles[-1].tokens[-1] + 1) % 250
         return request
 
+    def evaluate(succeeds):
+        for record in (output / "evaluate" / "prompts").iterdir():
+            record.unlink()
+        return hvd_train(finished.config, output, *options, succeeds=succeeds)
+
     monkeypatch.setattr(timing, "run_request", faulty)
-    for record in (tmp_path / "out" / "evaluate" / "prompts").iterdir():
-        record.unlink()
-    assert message in error_of(
-        hvd_train(finished.config, tmp_path / "out", *options, succeeds=False)
+    wrong_prompts = 1
+    if dtype == "float32":
+        assert "differs from greedy" in error_of(evaluate(False))
+        return
+    assert "On 1 of 3 prompts, a token lies more than 0.125 below" in evaluate(True).stdout
+    assert len(metrics_of(output)["outlier_prompts"]) == 1
+    wrong_prompts = 3
+    assert "chose 3 of 144 tokens over 0.125 below" in error_of(evaluate(False))
+    assert len(metrics_of(output)["outlier_prompts"]) == 3  # so it has finished first
+    hvd_train(finished.config, output, *options, "evaluate.logit_margin=5")
+    assert not metrics_of(output)["outlier_prompts"]
+
+
+def test_one_gross_gap_is_no_rounding():
+    assert "3 below" in outlier_fault(0.125, largest=3, outliers=1, tokens=10**6)
+    assert outlier_fault(0.125, largest=0.5, outliers=900, tokens=10**6) is None
+
+
+@pytest.mark.parametrize(("trained", "declared", "kept"), [(1e4, 0.01, 1e4), (0.01, 0.01, None)])
+def test_export_tries_the_rope_base_that_the_official_trainer_uses(
+    finished, output, tmp_path, monkeypatch, model_folder, trained, declared, kept
+):
+    head = head_config(AutoConfig.from_pretrained(model_folder), str(model_folder), 100, None)
+    weights = {name: torch.zeros(shape) for name, shape in weight_shapes(head).items()}
+    save_head(
+        tmp_path, head.model_copy(update={"rope_theta": declared}), weights, torch.arange(100)
     )
+
+    def recorded(model, drafter, successors, traces):
+        """Right with the base that it was trained with, and wrong with any other."""
+        shift = drafter.head.config.rope_theta != trained
+        return Fallback(
+            lambda it, at, root: Tree.chain(root, [it.output[at] + shift], "drafter", [0.9]),
+            0,
+            True,
+        )
+
+    monkeypatch.setattr(tuning, "recorded_fallback", recorded)
+    result = hvd_train(finished.config, output, "--stage", "export", f"drafter.model={tmp_path}")
+    drafter = Predictor.load(output / "export").bundle.drafter()
+    assert (drafter.model, drafter.rope_theta) == (str(tmp_path), kept)
+    assert ("drafter.rope_theta=10000" in result.stderr) == bool(kept)
 
 
 def test_a_draft_model_goes_into_the_bundle(finished, output, model_folder):

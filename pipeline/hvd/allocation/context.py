@@ -41,6 +41,7 @@ class DraftContext:
     lookup: Lookup | None = None  # if the policy reads the cache
     is_sampled: bool = False
     branches: bool = True  # whether the target verifies trees, and not just chains
+    has_grammar: bool = False  # so its predictions say nothing of other requests
     sources: CandidateSources | None = None  # the tree allocator's
 
     @property

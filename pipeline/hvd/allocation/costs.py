@@ -1,24 +1,25 @@
 """What a pass of the target costs, whether that is measured, learnt from a server or assumed."""
 
-from typing import Any, Literal, Self
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
-from pydantic import Field, NonNegativeFloat, PositiveFloat
 
-from hvd.base.settings import LARGEST_TREE, Settings
+from hvd.base.constants import LARGEST_TREE
 from hvd.cache.features import Floats
 
 WIDEST_PASS = 2**16
 
 
-class PassCosts(Settings):
+@dataclass(frozen=True)
+class PassCosts:
     """In any one unit. A pass costs its tokens, the context that it reads, and their pairs."""
 
-    format_version: Literal[2] = 2
-    tokens: list[int] = Field(min_length=1)  # ascending; costs are linear between them
-    costs: list[PositiveFloat]
-    per_context_token: NonNegativeFloat = 0
-    per_pair: NonNegativeFloat = 0  # of a context token and a draft token
+    tokens: Sequence[int]  # ascending; costs are linear between them
+    costs: Sequence[float]
+    per_context_token: float = 0
+    per_pair: float = 0  # of a context token and a draft token
 
     @classmethod
     def linear(cls, token: float) -> Self:

@@ -6,8 +6,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from hvd.allocation.calibrator import SIGNAL, log_odds
+from hvd.base.constants import LARGEST_TREE
 from hvd.base.jit import Record, kernel
-from hvd.base.settings import LARGEST_TREE
 from hvd.base.tree import DRAFT_SOURCES
 from hvd.bundle.mlp import Network, run_network
 from hvd.cache.automaton import NONE, Ints

@@ -1,22 +1,27 @@
 """Times the target's pass on this machine, once, and keeps the result."""
 
+import json
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from hvd.allocation.costs import PassCosts
+from hvd.base.constants import LARGEST_TREE
 from hvd.base.files import SEAL_BYTES, atomic_file, cache_folder, digest, is_sealed, seal
-from hvd.base.machine import describe_machine
-from hvd.base.settings import LARGEST_TREE
+from hvd.base.machine import describe_machine, free_bytes
 from hvd.base.source_code import code_digest
 from hvd.base.tree import Tree
 from hvd.native.logits import top_tokens
 from hvd.targets.interface import Block, Drafts, Session
+from hvd.targets.lean.graphs import spans_up_to
+from hvd.targets.loading import context_limit
 from hvd.targets.model import Model
+from hvd.targets.slots import SlotSession
 
 # Numbers of draft tokens. Costs have steps, at a kernel's tile or a graph's width.
 _SIZES = (0, 2, 3, 4, 5, 7, 8, 11, 15, 16, 23, 39, LARGEST_TREE - 1)
@@ -24,18 +29,21 @@ _WIDE = [2**power for power in range(7, 17)]  # tokens in a pass; too slow to ti
 _PROBE = 15
 _SHORT_CONTEXT = 16
 _LONG_CONTEXT_ON_CPU = 512
-_LONG_CONTEXT = 1024 - 2 * LARGEST_TREE  # every size then runs in one span of the CUDA graphs
+_SPARE = 2 * LARGEST_TREE  # at the end of a span of the graphs, so that every size runs in it
+_LONG_CONTEXT = 1024 - _SPARE
+LONGEST_TIMED_SPAN = 2**15  # by then a pass reads at the full speed of the memory
+TIMED_SHARE = 0.25  # of the free memory, at most
 _LEAST_ROUNDS, _MOST_ROUNDS, _ENOUGH_SECONDS = 2, 7, 5.0
 
 
 def pass_costs(model: Model) -> PassCosts:
     path = _kept_path(model)
     if is_sealed(path):
-        return PassCosts.model_validate_json(path.read_bytes()[:-SEAL_BYTES])
+        return PassCosts(**json.loads(path.read_bytes()[:-SEAL_BYTES]))
     costs = measure_costs(model)
     # A read-only home only means measuring again.
     with suppress(OSError), atomic_file(path, shared=True) as partial:
-        partial.write_text(costs.model_dump_json())
+        partial.write_text(json.dumps(asdict(costs)))
         seal(partial)
     return costs
 
@@ -64,19 +72,53 @@ def measure_costs(model: Model) -> PassCosts:
     if model.room_after(long_context) < 2 * LARGEST_TREE:
         return _by_tokens(sizes, _time_passes(short_passes, model.rewinds))
 
-    # A shared CPU drifts, so both contexts take turns. A GPU's graphs serve one session only.
-    far = target.open(1, long_context + LARGEST_TREE) if on_cpu else near
-    times = [] if on_cpu else _time_passes(short_passes, model.rewinds)
-    per_prompt_token = _read_up_to(far, long_context)
-    passes = [*(short_passes if on_cpu else ()), (far, 0), (far, _PROBE)]
-    *times, alone, drafted = times + _time_passes(passes, model.rewinds)
-    costs = _by_tokens(sizes, times, per_prompt_token)
-    alone, drafted = (
-        max(0, seconds - costs.of_pass(size + 1)) / (long_context - _SHORT_CONTEXT)
-        for seconds, size in ((alone, 0), (drafted, _PROBE))
-    )
-    per_pair = max(0, drafted - alone) / _PROBE
-    return costs.model_copy(update={"per_context_token": alone, "per_pair": per_pair})
+    if on_cpu:  # a shared one drifts, so both contexts take turns
+        far = target.open(1, long_context + LARGEST_TREE)
+        per_prompt_token = _read_up_to(far, long_context)
+        *times, alone, drafted = _time_passes(
+            [*short_passes, (far, 0), (far, _PROBE)], model.rewinds
+        )
+        by_context = {long_context: [alone, drafted]}
+    else:  # a GPU's graphs serve one session only
+        times = _time_passes(short_passes, model.rewinds)
+        per_prompt_token = _read_up_to(near, long_context)
+        by_context = {long_context: _time_passes([(near, 0), (near, _PROBE)], model.rewinds)}
+        spans = _longer_spans(model, near)
+        del near, short_passes
+        by_context |= _time_spans(model, spans)
+        model.release()
+    return with_contexts(_by_tokens(sizes, times, per_prompt_token), by_context)
+
+
+def _longer_spans(model: Model, session: Session) -> list[int]:
+    if not isinstance(session, SlotSession):
+        return []
+    held = sum(half.nbytes for halves in session.read(0).values() for half in halves)
+    fitting = TIMED_SHARE * free_bytes(model.target.device) * session.lengths[0] / held
+    most = min(LONGEST_TIMED_SPAN, context_limit(model.config), fitting)
+    return [
+        span
+        for span in spans_up_to(LONGEST_TIMED_SPAN)
+        if session.lengths[0] + _SPARE < span <= most
+    ]
+
+
+def _time_spans(model: Model, spans: Sequence[int]) -> dict[int, list[float]]:
+    """A pass takes as long over blank keys as over real ones, so no prompt is read."""
+    session, times = model.target.open(1, max(spans, default=1)), {}
+    for context in (span - _SPARE for span in spans):
+        assert isinstance(session, SlotSession)
+        session.write(0, context, {})
+        times[context] = _time_passes([(session, 0), (session, _PROBE)], rewinds=True)
+    return times
+
+
+def with_contexts(costs: PassCosts, by_context: Mapping[int, Sequence[float]]) -> PassCosts:
+    """Least squares, on the times of a pass without a draft and of one with the probe's."""
+    further = np.array([*by_context]) - _SHORT_CONTEXT
+    added = np.array([*by_context.values()]) - costs.of_pass([1, _PROBE + 1])
+    alone, drafted = np.maximum(0, further @ added / (further @ further))
+    return replace(costs, per_context_token=alone, per_pair=max(0, drafted - alone) / _PROBE)
 
 
 def _by_tokens(sizes: list[int], times: list[float], per_prompt_token: float = 0) -> PassCosts:

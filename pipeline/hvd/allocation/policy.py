@@ -22,6 +22,7 @@ class Policy:
 
     drafter: DrafterRole | None = None
     cuts: Literal["never", "batches", "always"] = "batches"  # drafts, to what their costs allow
+    reads_predictions: bool = False  # the target's likeliest tokens, which take time to find
 
     @property
     def uses_cache(self) -> bool:
@@ -38,7 +39,7 @@ class Policy:
         context: DraftContext,
         tree: Tree,
         path: Sequence[int],
-        predictions: Callable[[], Predictions | None],
+        predictions: Predictions | None,
     ) -> None:
         """From a verified tree, once `context` has committed its tokens."""
         context.calibrator.learn(tree, path)

@@ -10,7 +10,7 @@ from hvd.allocation.context import DraftContext
 from hvd.allocation.costs import PassCosts
 from hvd.allocation.growth import GUIDE, Growth, Workspace, grow
 from hvd.allocation.policy import Contexts, Policy, Propose
-from hvd.base.settings import LARGEST_TREE
+from hvd.base.constants import LARGEST_TREE
 from hvd.base.tree import DRAFT_SOURCES, Tree
 from hvd.bundle.mlp import Network
 from hvd.cache.features import Floats, TokenClasses
@@ -25,6 +25,7 @@ class TreeAllocator(Policy):
     network: Network
     token_classes: TokenClasses
     work: Workspace = field(default_factory=Workspace.empty)
+    reads_predictions: bool = field(default=True, kw_only=True)
 
     @property
     def uses_cache(self) -> bool:
@@ -54,11 +55,12 @@ class TreeAllocator(Policy):
         context: DraftContext,
         tree: Tree,
         path: Sequence[int],
-        predictions: Callable[[], Predictions | None],
+        predictions: Predictions | None,
     ) -> None:
         super().learn(context, tree, path, predictions)
-        if (known := predictions()) is not None:
-            self._sources(context).observe(tree.tokens, known, path, context.learned.learns)
+        if predictions:
+            lasts = context.learned.learns and not context.has_grammar
+            self._sources(context).observe(tree.tokens, predictions, path, lasts)
 
     def _sources(self, context: DraftContext) -> CandidateSources:
         if context.sources is None:

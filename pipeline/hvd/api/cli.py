@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from hvd.base.commands import command, for_stdout
+from hvd.base.constants import LARGEST_TREE, SERVED_DRAFT_TOKENS
 from hvd.base.errors import HVDError
-from hvd.base.settings import LARGEST_TREE, METHODS, SERVED_DRAFT_TOKENS
+from hvd.base.settings import METHODS
 
 if TYPE_CHECKING:
     from hvd.requests.results import Piece, Result
@@ -78,11 +79,17 @@ def serve(
     model: Annotated[str | None, typer.Option(help="Replaces the bundle's target.")] = None,
     head: Annotated[str | None, typer.Option(help="Replaces the bundle's EAGLE3 head.")] = None,
     no_head: Annotated[bool, typer.Option("--no-head", help="Draft without a head.")] = False,
-    method: Annotated[str | None, typer.Option(help="hvd_tree, or the paper's rule: hvd.")] = None,
+    method: Annotated[str | None, typer.Option(help="hvd_tree or hvd; else the bundle's.")] = None,
     draft_tokens: Annotated[
         int, typer.Option(min=1, max=LARGEST_TREE - 1, help="The longest draft.")
     ] = SERVED_DRAFT_TOKENS,
     remember: Annotated[bool, typer.Option(help="Whether requests teach later ones.")] = True,
+    cache: Annotated[
+        str | None, typer.Option(help="A file to save the cache to at the end, and to start from.")
+    ] = None,
+    adaptive: Annotated[
+        bool, typer.Option("--adaptive-verification", help="Let vLLM cut the drafts on the GPU.")
+    ] = False,
     print_only: Annotated[
         bool, typer.Option("--print", help="Print the `vllm serve` command, and do not run it.")
     ] = False,
@@ -94,8 +101,10 @@ def serve(
         from hvd.serving.settings import ServingSettings
         from hvd.serving.vllm.launch import plan_launch
 
-        settings = ServingSettings(bundle=bundle, method=method, remember=remember)
-        launch = plan_launch(settings, context.args, model, head, not no_head, draft_tokens)
+        settings = ServingSettings(bundle=bundle, method=method, remember=remember, cache=cache)
+        launch = plan_launch(
+            settings, context.args, model, head, not no_head, draft_tokens, adaptive
+        )
         if print_only:
             print(for_stdout(launch.as_text()))
         else:

@@ -15,10 +15,10 @@ from hvd.base.errors import HVDError
 from hvd.base.settings import DraftSettings
 from hvd.bundle.predictor import Predictor
 from hvd.bundle.warm_cache import load_cache, save_cache
+from hvd.engine.loading import load_runtime
 from hvd.engine.lock import EngineLock
 from hvd.engine.loop import Engine
 from hvd.engine.methods import make_policy
-from hvd.engine.runtime import Runtime
 from hvd.engine.tenant import Tenant
 from hvd.requests.chat import Chat
 from hvd.requests.options import Keywords, Options
@@ -68,7 +68,7 @@ class Decoder:
         if tokenizer is not None:
             self._chat = Chat(tokenizer, manifest.template_options if manifest else None)
         settings = None if drafter is None else DraftSettings(model=str(drafter))
-        self._runtime = Runtime(Model(model), tokenizer, predictor, settings)
+        self._runtime = load_runtime(Model(model), tokenizer, predictor, settings)
         self._runtime.prepare(self._policy)
         self._tenant = self._runtime.new_tenant(remember)
         self._lock = EngineLock()
@@ -199,19 +199,19 @@ class Decoder:
         """The file holds the text of earlier outputs."""
         runtime = self._runtime
         with self._lock.held():
-            save_cache(path, self._tenant.contents(), runtime.model.vocabulary, runtime.tokenizer)
+            save_cache(path, self._tenant.contents(), runtime.model.vocabulary, runtime.fingerprint)
 
     def load_cache(self, path: str | Path) -> None:
         """Replace the cache with one from `save_cache`."""
         runtime = self._runtime
-        contents = load_cache(path, runtime.model.vocabulary, runtime.tokenizer)
+        contents = load_cache(path, runtime.model.vocabulary, runtime.fingerprint)
         self._tenant = Tenant(runtime.cache_settings, contents, self._tenant.learns)
 
     def _prepare(
         self, prompt: Prompt, most: int, options: Options, streams: bool = False
     ) -> PreparedRequest:
         model = self._runtime.model
-        rules_for = partial(model.rules_for, max_new_tokens=most, options=options)
+        rules_for = partial(model.rules_for, max_new_tokens=most, decoding=options.decoding)
         limit = context_limit(model.config)
         return PreparedRequest(prompt, options, self._chat, rules_for, streams, limit)
 

@@ -10,8 +10,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from pydantic_core import to_jsonable_python
-
 SEAL_BYTES = 32
 
 
@@ -70,6 +68,8 @@ def is_sealed(path: Path) -> bool:
 
 def digest(value: object) -> str:
     """Of anything that pydantic can turn into JSON."""
+    from pydantic_core import to_jsonable_python  # decoding itself runs without pydantic
+
     return hashlib.sha256(json.dumps(to_jsonable_python(value)).encode()).hexdigest()
 
 

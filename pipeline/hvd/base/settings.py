@@ -4,13 +4,10 @@ from typing import Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from hvd.base.constants import LONGEST_DRAFT
+
 Method = Literal["greedy", "drafter", "suffix", "frequency_hybrid", "hvd", "hvd_tree", "sv"]
 METHODS: tuple[Method, ...] = get_args(Method)
-PAPER_THRESHOLD = 6.0
-
-LONGEST_DRAFT = 256
-LARGEST_TREE = 64  # of hvd_tree, with the root
-SERVED_DRAFT_TOKENS = 32
 
 
 class Settings(BaseModel):

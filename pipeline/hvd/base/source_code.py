@@ -1,17 +1,20 @@
 """Digests of our own source, so that whatever older code made is made again."""
 
 import ast
+import hashlib
 from functools import cache
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
 
-from hvd.base.files import digest, file_digest
+from hvd.base.files import file_digest
 
 
 @cache
 def code_digest(module: str) -> str:
     """Changes with the module, and with any module of ours that it imports, however indirectly."""
-    return digest(sorted(map(file_digest, source_files(module))))
+    return hashlib.sha256(
+        "".join(sorted(map(file_digest, source_files(module)))).encode()
+    ).hexdigest()
 
 
 def source_files(module: str) -> set[Path]:

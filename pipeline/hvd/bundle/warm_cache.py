@@ -14,7 +14,6 @@ from hvd.base.errors import HVDError, first_line
 from hvd.base.files import atomic_file
 from hvd.cache.automaton import Ints
 from hvd.cache.successors import Successors
-from hvd.targets.loading import tokenizer_fingerprint
 
 FORMAT_VERSION = 1  # of a saved cache
 _WARM_ARRAYS = {
@@ -66,7 +65,10 @@ class WarmCache:
         return cls(outputs, successors, arrays.get("calibration"))
 
 
-def save_cache(path: str | Path, contents: WarmCache, vocabulary: int, tokenizer: Any) -> None:
+def save_cache(
+    path: str | Path, contents: WarmCache, vocabulary: int, tokenizer: str | None
+) -> None:
+    """`tokenizer` is a fingerprint."""
     arrays = contents.arrays()
     labels = {"hvd.format": "cache", "hvd.format_version": str(FORMAT_VERSION)}
     labels["sha256"] = _checksum(arrays)
@@ -81,7 +83,7 @@ def save_cache(path: str | Path, contents: WarmCache, vocabulary: int, tokenizer
         ) from error
 
 
-def load_cache(path: str | Path, vocabulary: int, tokenizer: Any) -> WarmCache:
+def load_cache(path: str | Path, vocabulary: int, tokenizer: str | None) -> WarmCache:
     try:
         with safetensors.safe_open(path, "numpy") as file:
             labels = file.metadata() or {}
@@ -105,8 +107,8 @@ def _checksum(arrays: dict[str, NDArray[Any]]) -> str:
     return checksum.hexdigest()
 
 
-def _identity(vocabulary: int, tokenizer: Any) -> dict[str, str]:
-    named = {} if tokenizer is None else {"tokenizer": tokenizer_fingerprint(tokenizer)}
+def _identity(vocabulary: int, tokenizer: str | None) -> dict[str, str]:
+    named = {} if tokenizer is None else {"tokenizer": tokenizer}
     return {"vocabulary": str(vocabulary), **named}
 
 

@@ -1,12 +1,12 @@
 """Picks the draft that an automaton offers for a context, as SuffixDecoding does."""
 
 import math
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from hvd.base.constants import LONGEST_DRAFT
 from hvd.base.jit import Record, kernel
-from hvd.base.settings import LONGEST_DRAFT, CacheSettings
 from hvd.cache.automaton import (
     BEST_EDGE,
     COUNT,
@@ -20,6 +20,9 @@ from hvd.cache.automaton import (
     Ints,
     suffix_node,
 )
+
+if TYPE_CHECKING:
+    from hvd.base.settings import CacheSettings
 
 DRAFT = np.dtype(
     [
@@ -40,7 +43,7 @@ class Limits(NamedTuple):
     depth: int
 
 
-def draft_limits(settings: CacheSettings) -> Limits:
+def draft_limits(settings: "CacheSettings") -> Limits:
     allowed = [
         min(
             settings.max_draft_tokens,

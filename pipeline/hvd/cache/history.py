@@ -7,8 +7,8 @@ future, and replay and live decoding agree.
 
 import numpy as np
 
+from hvd.base.constants import LONGEST_DRAFT
 from hvd.base.jit import Record, kernel
-from hvd.base.settings import LONGEST_DRAFT
 
 WINDOW = 8  # shadow cycles that count as recent
 SELECTING_SCORE = 2.0  # the suffix score from which the shadow policy calls a draft selected

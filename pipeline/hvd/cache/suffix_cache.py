@@ -1,30 +1,36 @@
 """The global index of outputs, and each request's view of it."""
 
+import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from hvd.base.jit import Record
-from hvd.base.settings import CacheSettings
 from hvd.cache import state as kernels
 from hvd.cache.automaton import START, Automaton, Ints, add_tokens
 from hvd.cache.drafting import Limits, draft_limits
 from hvd.cache.features import FEATURE_NAMES, Floats, TokenClasses
 from hvd.cache.index import Index
 
+if TYPE_CHECKING:
+    from hvd.base.settings import CacheSettings
+
 Tokens = Sequence[int] | Ints
 
 # Eviction rebuilds the index, so it frees a share at once: the cost per token stays constant.
 KEPT_ON_EVICTION = 0.75
+_REBUILT_PER_STEP = 2048  # tokens
+_REBUILT_PER_NEW_TOKEN = 4  # so that it is done before the next eviction
 _FIRST_OUTPUT_ROOM = 512
 
 
 class IndexedPrefix:
     """The start of a prompt. The turns of a conversation share one, so it is indexed once."""
 
-    def __init__(self, settings: CacheSettings, capacity: int) -> None:
+    def __init__(self, settings: "CacheSettings", capacity: int) -> None:
         self.index = Index(capacity + _FIRST_OUTPUT_ROOM)
         self.place = START
         self.length = 0
@@ -103,17 +109,30 @@ class Lookup:
 
 
 class SuffixCache:
-    """Keeps at most `max_tokens` tokens of finished outputs. Open requests see each other's too."""
+    """Keeps at most `max_tokens` tokens of finished outputs. Open requests see each other's too.
+
+    If it `is_gradual`, the old index serves on after an eviction, until `rebuild_some` has made
+    the new one.
+    """
 
     def __init__(
-        self, settings: CacheSettings, outputs: Iterable[Tokens] = (), learns: bool = True
+        self,
+        settings: "CacheSettings",
+        outputs: Iterable[Tokens] = (),
+        learns: bool = True,
+        is_gradual: bool = False,
     ) -> None:
         self.settings = settings
         self.learns = learns
         self.outputs = deque(_as_ints(output) for output in outputs)  # oldest first
         self._stored = sum(len(output) for output in self.outputs)
         self._limits = draft_limits(settings)
-        self._rebuild(settings.max_tokens)
+        self._is_gradual = is_gradual
+        self._unindexed = deque[Ints]()  # the outputs that the next index still lacks
+        self._index: Index
+        self._next: Index | None = None
+        self._evict(settings.max_tokens, _FIRST_OUTPUT_ROOM)
+        self.rebuild_some(sys.maxsize)
 
     def open(self, prompt: Tokens) -> Lookup:
         prefix = IndexedPrefix(self.settings, len(prompt))
@@ -127,10 +146,24 @@ class SuffixCache:
     def remember(self, output: Tokens, is_indexed: bool = False) -> None:
         self.outputs.append(_as_ints(output))
         self._stored += len(output)
-        if self._stored > self.settings.max_tokens:
-            self._rebuild(int(self.settings.max_tokens * KEPT_ON_EVICTION))
+        most = self.settings.max_tokens
+        if self._stored > most:
+            # With room up to the next eviction, as an index that grows stalls too.
+            self._evict(int(most * KEPT_ON_EVICTION), int(most * (1 - KEPT_ON_EVICTION) * 1.5))
+        elif self._next:
+            self._unindexed.append(self.outputs[-1])
         elif not is_indexed:
-            self._add(self.outputs[-1])
+            self._add(self._index, self.outputs[-1])
+        self.rebuild_some(_REBUILT_PER_NEW_TOKEN * len(output) if self._is_gradual else sys.maxsize)
+
+    def rebuild_some(self, tokens: int = _REBUILT_PER_STEP) -> None:
+        """About so many tokens go into the next index, if one is being made."""
+        if index := self._next:
+            while self._unindexed and tokens > 0:
+                tokens -= len(self._unindexed[0])
+                self._add(index, self._unindexed.popleft())
+            if not self._unindexed:
+                self._index, self._next = index, None
 
     @contextmanager
     def trial(self, prompt: Tokens, prefix: IndexedPrefix | None = None) -> Iterator[Lookup]:
@@ -144,16 +177,14 @@ class SuffixCache:
             prefix.index.undo()
             self._index.undo()
 
-    def _rebuild(self, most_tokens: int) -> None:
+    def _evict(self, most_tokens: int, spare_room: int) -> None:
         while self._stored > most_tokens:
             self._stored -= len(self.outputs.popleft())
-        self._index = Index(self._stored + _FIRST_OUTPUT_ROOM)
-        for output in self.outputs:
-            self._add(output)
+        self._next, self._unindexed = Index(self._stored + spare_room), self.outputs.copy()
 
-    def _add(self, output: Ints) -> None:
-        self._index.make_room(len(output))
-        add_tokens(self._index.automaton, START, output, self._limits.depth)
+    def _add(self, index: Index, output: Ints) -> None:
+        index.make_room(len(output))
+        add_tokens(index.automaton, START, output, self._limits.depth)
 
 
 def _as_ints(tokens: Tokens) -> Ints:

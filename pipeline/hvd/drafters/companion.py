@@ -2,45 +2,49 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from hvd.bundle.manifest import CompanionProfile
+from hvd.base.transfers import to_device, to_host
 from hvd.cache.successors import Successors
 from hvd.drafters.draft_model import Chain, DraftModel, DraftModelDrafting, DraftModelKind
 from hvd.drafters.draft_session import DraftModelSession
 from hvd.requests.request import Request
-from hvd.targets.interface import to_device
 from hvd.targets.model import Model
 
+if TYPE_CHECKING:
+    from hvd.bundle.manifest import CompanionProfile
 
-def agreement(drafted: Tensor, companion: Tensor, tokens: Sequence[int]) -> np.ndarray:
+
+def agreement(drafted: Tensor, companion: Tensor, tokens: Sequence[int]) -> Tensor:
     """S and A of each token, from the two models' distributions at its position."""
     at = to_device(tokens, drafted.device)[:, None]
     ratios = (companion.gather(1, at) / drafted.gather(1, at))[:, 0].clamp(max=1)
-    return (
-        torch.stack([torch.minimum(drafted, companion).sum(1), ratios]).nan_to_num().cpu().numpy()
-    )
+    return torch.stack([torch.minimum(drafted, companion).sum(1), ratios]).nan_to_num()
 
 
 @dataclass(frozen=True)
 class CompanionDrafter:
     drafter: DraftModel
     companion: Model
-    profile: CompanionProfile
+    profile: "CompanionProfile"
     taps: Sequence[int] = ()
+    reads_predictions: bool = False
 
     @classmethod
-    def load(cls, profile: CompanionProfile, model: Model, tokenizer: Any) -> Self:
+    def load(cls, profile: "CompanionProfile", model: Model, tokenizer: Any) -> Self:
         drafter, companion = (
             DraftModelKind(name, profile.draft_tokens).load(model, tokenizer)
             for name in (profile.drafter, profile.companion)
         )
         vocabulary = min(drafter.vocabulary, companion.vocabulary)
         return cls(replace(drafter, vocabulary=vocabulary), companion.model, profile)
+
+    def capture(self, tokens: int) -> None:
+        self.drafter.capture(tokens)
+        self.companion.capture(tokens)
 
     def open(self, rows: int, successors: Successors, learns: bool) -> "CompanionDrafting":
         return CompanionDrafting(self, rows)
@@ -65,8 +69,12 @@ class CompanionDrafting(DraftModelDrafting):
             for row, chain in chains.items()
             if 0 < len(chain.tokens) <= self._pair.companion.room_after(len(requests[row].tokens))
         }
-        for row, logits in self._companion.read(blocks).items():
-            chain = chains[row]
-            scores = agreement(torch.stack(chain.distributions), logits.softmax(1), chain.tokens)
-            rated[row] = Chain(chain.tokens, self._pair.profile.chances(*scores).tolist())
+        agreements = {
+            row: agreement(
+                torch.stack(chains[row].distributions), it.softmax(1), chains[row].tokens
+            )
+            for row, it in self._companion.read(blocks).items()
+        }
+        for row, scores in zip(agreements, to_host([*agreements.values()]), strict=True):
+            rated[row] = Chain(chains[row].tokens, self._pair.profile.chances(*scores).tolist())
         return rated

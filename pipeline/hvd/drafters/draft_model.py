@@ -4,16 +4,16 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from torch import Tensor
 
 from hvd.base.errors import HVDError
-from hvd.base.settings import DraftSettings
+from hvd.base.transfers import to_host
 from hvd.base.tree import Tree
 from hvd.cache.successors import Successors
 from hvd.drafters.draft_session import DraftModelSession
-from hvd.native.logits import best_tokens
+from hvd.native.logits import Predictions, best_tokens
 from hvd.requests.request import Request
 from hvd.targets.interface import Block, Scores
 from hvd.targets.loading import (
@@ -25,6 +25,9 @@ from hvd.targets.loading import (
 )
 from hvd.targets.model import Model
 
+if TYPE_CHECKING:
+    from hvd.base.settings import DraftSettings
+
 _MOST_PADDING = 1024  # rows by which the embeddings of one family's models differ
 
 
@@ -35,6 +38,10 @@ class DraftModel:
     draft_tokens: int
     least_chance: float = 0.3  # each token costs a pass, which a chain this unlikely won't repay
     taps: Sequence[int] = ()
+    reads_predictions: bool = False
+
+    def capture(self, tokens: int) -> None:
+        self.model.capture(tokens)
 
     def open(self, rows: int, successors: Successors, learns: bool) -> "DraftModelDrafting":
         return DraftModelDrafting(self, rows)
@@ -62,7 +69,7 @@ class DraftModelDrafting:
         }
 
     def chains(self, requests: Mapping[int, Request]) -> dict[int, Chain]:
-        """All rows step together."""
+        """All rows step together, with one wait for the device a step."""
         drafter, session = self._drafter, self._session
         depths = {
             row: min(
@@ -76,9 +83,12 @@ class DraftModelDrafting:
         }
         while blocks:
             logits, blocks = session.read(blocks), {}
+            guesses = (_guess(chains[row], logits[row], requests[row]) for row in logits)
+            found = iter(to_host([part for guess in guesses for part in guess]))
             for row in logits:
                 chain = chains[row]
-                _extend(chain, logits[row], requests[row])
+                chain.tokens.append(next(found).item())
+                chain.steps.append(next(found).item())
                 if (
                     len(chain.tokens) < depths[row]
                     and math.prod(chain.steps) >= drafter.least_chance
@@ -86,20 +96,24 @@ class DraftModelDrafting:
                     blocks[row] = session.go_on(row, chain.tokens[-1])
         return chains
 
-    def observe(self, row: int, block: Block, scores: Scores, path: Sequence[int]) -> None:
+    def observe(
+        self,
+        row: int,
+        block: Block,
+        scores: Scores,
+        path: Sequence[int],
+        predictions: Predictions | None,
+    ) -> None:
         """It needs only the tokens, which `propose` is given."""
 
 
-def _extend(chain: Chain, logits: Tensor, request: Request) -> None:
-    distribution = logits[0].softmax(0)
+def _guess(chain: Chain, logits: Tensor, request: Request) -> tuple[Tensor, Tensor]:
+    """The next token, and how sure the model is of it."""
+    chain.distributions.append(distribution := logits[0].softmax(0))
     if sampler := request.rules.sampler:
-        token, step = sampler.guess(logits[0], len(chain.tokens))
-    else:
-        (token,) = best_tokens(logits)
-        step = float(distribution[token])
-    chain.tokens.append(token)
-    chain.steps.append(step)
-    chain.distributions.append(distribution)
+        return sampler.guess(logits[0], len(chain.tokens))
+    token = best_tokens(logits)
+    return token, distribution[token]
 
 
 @dataclass(frozen=True)
@@ -108,7 +122,7 @@ class DraftModelKind:
     draft_tokens: int = 5
 
     @classmethod
-    def read(cls, settings: DraftSettings) -> Self:
+    def read(cls, settings: "DraftSettings") -> Self:
         return cls(str(settings.model), settings.draft_tokens or cls.draft_tokens)
 
     def check(self, target: Any, tokenizer: Any) -> None:
@@ -127,6 +141,9 @@ class DraftModelKind:
 
     def count_parameters(self) -> int:
         return count_parameters(load_config(self.name))
+
+    def alternatives(self) -> list["DraftSettings"]:
+        return []
 
     def load(self, model: Model, tokenizer: Any) -> DraftModel:
         self.check(model.config, tokenizer)

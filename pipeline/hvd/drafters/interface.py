@@ -1,13 +1,17 @@
 """What the decode loop needs of a drafter."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from hvd.base.tree import Tree
 from hvd.cache.successors import Successors
+from hvd.native.logits import Predictions
 from hvd.requests.request import Request
 from hvd.targets.interface import Block, Scores
 from hvd.targets.model import Model
+
+if TYPE_CHECKING:
+    from hvd.base.settings import DraftSettings
 
 
 class Drafting(Protocol):
@@ -19,7 +23,14 @@ class Drafting(Protocol):
     def propose(self, requests: Mapping[int, Request]) -> dict[int, Tree]:
         """For each, a tree with chances, whose root is its last token, and that fits its room."""
 
-    def observe(self, row: int, block: Block, scores: Scores, path: Sequence[int]) -> None:
+    def observe(
+        self,
+        row: int,
+        block: Block,
+        scores: Scores,
+        path: Sequence[int],
+        predictions: Predictions | None,
+    ) -> None:
         """See every pass of the target, whoever drafted it. Costly work waits for `propose`."""
 
 
@@ -27,6 +38,13 @@ class Drafter(Protocol):
     @property
     def taps(self) -> Sequence[int]:
         """The target's layers whose inputs it reads. The number of layers names the final state."""
+
+    @property
+    def reads_predictions(self) -> bool:
+        """Whether `observe` needs the target's likeliest tokens."""
+
+    def capture(self, tokens: int) -> None:
+        """Captures now any graphs that a request of so many tokens could need."""
 
     def open(self, rows: int, successors: Successors, learns: bool) -> Drafting:
         """`successors` are the tenant's, and may be added to if it `learns`."""
@@ -39,5 +57,8 @@ class DrafterKind(Protocol):
         """Raises HVDError if it cannot draft for the model of this config."""
 
     def count_parameters(self) -> int: ...
+
+    def alternatives(self) -> list["DraftSettings"]:
+        """Other settings under which it may draft better, for validation to choose among."""
 
     def load(self, model: Model, tokenizer: Any) -> Drafter: ...

@@ -3,15 +3,17 @@
 import heapq
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from hvd.base.settings import DraftSettings
 from hvd.base.tree import Tree
 from hvd.cache.successors import Successors
-from hvd.native.logits import top_tokens
+from hvd.native.logits import Predictions
 from hvd.requests.request import Request
 from hvd.targets.interface import Block, Scores
 from hvd.targets.model import Model
+
+if TYPE_CHECKING:
+    from hvd.base.settings import DraftSettings
 
 # The table remembers another context, so its probabilities are too sure of themselves. Flattening
 # them spends the tree on alternatives before depth.
@@ -25,6 +27,10 @@ OwnPredictions = Mapping[int, tuple[list[int], list[float]]]  # by the token bef
 class TokenRecycling:
     draft_tokens: int
     taps: Sequence[int] = ()
+    reads_predictions: bool = True
+
+    def capture(self, tokens: int) -> None:
+        """It runs on the host."""
 
     def open(self, rows: int, successors: Successors, learns: bool) -> "Recycling":
         return Recycling(self, successors, learns)
@@ -67,17 +73,24 @@ class Recycling:
             for row, request in requests.items()
         }
 
-    def observe(self, row: int, block: Block, scores: Scores, path: Sequence[int]) -> None:
+    def observe(
+        self,
+        row: int,
+        block: Block,
+        scores: Scores,
+        path: Sequence[int],
+        predictions: Predictions | None,
+    ) -> None:
         # Rejected nodes count too, but the accepted path comes last: its context was the true one.
         nodes = [*range(len(block.tree)), *path]
         tokens = [block.tree.tokens[node] for node in nodes]
-        ids, probabilities = top_tokens(scores.logits)
-        ids, probabilities = ids[nodes], probabilities[nodes]
+        assert predictions
+        ids, probabilities = predictions.rows(nodes)
         if self._learns:
             self._table.record(tokens, ids, probabilities)
         else:
-            predictions = zip(ids.tolist(), probabilities.tolist(), strict=True)
-            self._own[row].update(zip(tokens, predictions, strict=True))
+            rows = zip(ids.tolist(), probabilities.tolist(), strict=True)
+            self._own[row].update(zip(tokens, rows, strict=True))
 
 
 @dataclass(frozen=True)
@@ -85,7 +98,7 @@ class RecyclingKind:
     draft_tokens: int | None
 
     @classmethod
-    def read(cls, settings: DraftSettings) -> Self | None:
+    def read(cls, settings: "DraftSettings") -> Self | None:
         return None if settings.model else cls(settings.draft_tokens)
 
     def check(self, target: Any, tokenizer: Any) -> None:
@@ -93,6 +106,9 @@ class RecyclingKind:
 
     def count_parameters(self) -> int:
         return 0
+
+    def alternatives(self) -> list["DraftSettings"]:
+        return []
 
     def load(self, model: Model, tokenizer: Any) -> TokenRecycling:
         # A CPU pays for every verified token; a GPU hardly does.

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from hvd.drafters.interface import Drafting
 from hvd.targets.handover import Handover
 from hvd.targets.interface import Session, Target
-from hvd.targets.lean.fixed import SHORTEST_SPAN, FixedSession, FixedTarget
+from hvd.targets.lean.fixed import FixedSession, FixedTarget
+from hvd.targets.lean.graphs import SHORTEST_SPAN
 from hvd.targets.lean.session import LeanSession
 from hvd.targets.native import NativeSession
 

@@ -5,17 +5,18 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 
 import torch
-from torch import Tensor
 
 from hvd.allocation.context import DraftContext
 from hvd.allocation.policy import Policy
 from hvd.base.tree import Tree
 from hvd.engine.last_turn import Sessions
+from hvd.engine.readout import Readout, read_out
 from hvd.engine.runtime import Runtime
 from hvd.engine.tenant import Tenant
-from hvd.native.logits import top_tokens
+from hvd.native.logits import Predictions
 from hvd.requests.request import Cycle, Request
 from hvd.targets.interface import Block, Drafts, Scores, Target
+from hvd.targets.slots import MOST_UNSEEN
 
 _FIRST_OUTPUT_ROOM = 256
 
@@ -30,10 +31,15 @@ class Engine:
         tenant: Tenant,
         rows: int = 1,
         target: Target | None = None,  # the runtime's, wrapped to go on from a caller's cache
+        output_room: int = _FIRST_OUTPUT_ROOM,  # that a row starts with; past it, memory is copied
     ) -> None:
         self._target = target = target or runtime.model.target
         self._runtime, self._tenant = runtime, tenant
-        self._policy = Policy() if target.drafts == Drafts.NONE else policy
+        if target.drafts == Drafts.NONE:
+            policy = Policy(reads_predictions=policy.reads_predictions)
+        self._policy, self._output_room = policy, output_room
+        drafter = runtime.drafter(policy.drafter)
+        self._predicts = policy.reads_predictions or bool(drafter and drafter.reads_predictions)
         self._rows = rows if target.batches else 1
         self._waiting = deque[Request]()
         self._running: dict[int, Request] = {}  # by row
@@ -55,8 +61,8 @@ class Engine:
         self._waiting.extend(requests)
 
     @torch.inference_mode()
-    def step(self) -> dict[Request, Tensor]:
-        """One pass, which adds a cycle to each running request. Returns their trees' logits."""
+    def step(self) -> dict[Request, Predictions | None]:
+        """One pass, which adds a cycle to each running request. Returns any predictions."""
         if self.is_idle:
             return {}
         started, sessions = time.perf_counter(), self._admit()
@@ -67,10 +73,12 @@ class Engine:
             for row, request in sorted(self._running.items())
         }
         scores = sessions.target.verify(blocks)
-        cycles = {row: self._commit(row, blocks[row], scores[row], sessions) for row in blocks}
-        logits = {self._running[row]: scores[row].logits for row in blocks}
+        read = read_out(self._running, blocks, scores, self._predicts)
+        cycles = {row: self._commit(row, blocks[row], scores[row], read[row]) for row in blocks}
+        predictions = {self._running[row]: read[row].predictions for row in blocks}
+        self._tenant.cache.rebuild_some()
         self._record(cycles, time.perf_counter() - started, sessions)
-        return logits
+        return predictions
 
     def abort(self, *requests: Request) -> None:
         """Their tokens so far stay with them. One that has ended is ignored."""
@@ -98,7 +106,8 @@ class Engine:
     def _open_sessions(self) -> tuple[Sessions, int]:
         """Also returns how many of a lone request's tokens they have seen in its last turn."""
         coming = self._waiting if self._rows > 1 else [self._waiting[0]]
-        expected = max(len(r.tokens) + min(r.room + 1, _FIRST_OUTPUT_ROOM) for r in coming)
+        expected = max(len(r.tokens) + min(r.room + 1, self._output_room) for r in coming)
+        expected += MOST_UNSEEN if self._rows > 1 else 0  # rows are padded to a short new prompt
         prompt, role = coming[0].tokens if self._rows == 1 else (), self._policy.drafter
         if kept := self._tenant.last_turn.resume(self._target, prompt, expected, role):
             return kept
@@ -117,15 +126,17 @@ class Engine:
         self._has_drafted.update(row for row, tree in trees.items() if len(tree) > 1)
         return trees, self._drafting_seconds
 
-    def _commit(self, row: int, block: Block, scores: Scores, sessions: Sessions) -> Cycle:
+    def _commit(self, row: int, block: Block, scores: Scores, read: Readout) -> Cycle:
+        sessions = self._sessions
+        assert sessions
         request, context, tree = self._running[row], self._contexts[row], block.tree
-        path, finish_reason = request.accept(tree, scores.logits)
+        path, finish_reason = request.accept(tree, scores.logits, read.choices)
         tokens = request.tokens[-len(path) :]
         sessions.target.keep(row, path)
         context.commit(tokens)
-        self._policy.learn(context, tree, path, lambda: top_tokens(scores.logits))
+        self._policy.learn(context, tree, path, read.predictions)
         if sessions.drafting:
-            sessions.drafting.observe(row, block, scores, path)
+            sessions.drafting.observe(row, block, scores, path, read.predictions)
         sources = [tree.source_of(node) for node in path[1:]]
         return Cycle(tokens, [*sources, "none"], tree.source, len(tree) - 1, finish_reason)
 

@@ -35,11 +35,6 @@ def make_policy(method: str, predictor: Predictor | None, threshold: float | Non
     }[method]
 
 
-def served_method(predictor: Predictor) -> str:
-    """A server's default."""
-    return "hvd_tree" if "hvd_tree" in predictor.methods else "hvd"
-
-
 def served_policy(method: str, predictor: Predictor | None, has_head: bool) -> Policy:
     """Without a head there is nothing to switch to, and the budget alone cuts the cache's draft."""
     threshold = 0.0 if method == "hvd" and not has_head else None

@@ -1,48 +1,45 @@
 """The models that an engine runs. They learn nothing from requests, so tenants share them."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hvd.allocation.costs import PassCosts
 from hvd.allocation.measured_costs import pass_costs
 from hvd.allocation.policy import DrafterRole, Policy
-from hvd.base.settings import CacheSettings, DraftSettings
-from hvd.bundle.predictor import Predictor
 from hvd.bundle.warm_cache import WarmCache
-from hvd.drafters.companion import CompanionDrafter
 from hvd.drafters.interface import Drafter
-from hvd.drafters.kinds import find_drafter
 from hvd.drafters.recycling import TokenRecycling
 from hvd.engine.tenant import Tenant
+from hvd.targets.loading import tokenizer_fingerprint
 from hvd.targets.model import Model
 
+if TYPE_CHECKING:
+    from hvd.base.settings import CacheSettings
 
+
+@dataclass(eq=False)
 class Runtime:
-    def __init__(
-        self,
-        model: Model,
-        tokenizer: Any = None,
-        predictor: Predictor | None = None,
-        drafter: DraftSettings | None = None,
-    ) -> None:
-        self.model, self.tokenizer, self._predictor = model, tokenizer, predictor
-        self.cache_settings, self.warm = CacheSettings(), WarmCache.empty(model.vocabulary)
-        if predictor:
-            predictor.check_tokens(model.vocabulary, tokenizer)
-            bundle = predictor.bundle
-            self.cache_settings, drafter = bundle.manifest.cache, drafter or bundle.drafter()
-            self.warm = bundle.warm_cache(model.vocabulary)
-        self.fallback = find_drafter(drafter or DraftSettings()).load(model, tokenizer)
+    model: Model
+    fallback: Drafter
+    cache_settings: "CacheSettings"
+    warm: WarmCache
+    tokenizer: Any = None
+    load_companion: Callable[[], Drafter] | None = None
 
     @cached_property
     def costs(self) -> PassCosts:
         return pass_costs(self.model)
 
     @cached_property
+    def fingerprint(self) -> str | None:
+        return None if self.tokenizer is None else tokenizer_fingerprint(self.tokenizer)
+
+    @cached_property
     def companion(self) -> Drafter:
-        profile = self._predictor.bundle.manifest.sv if self._predictor else None
-        assert profile
-        return CompanionDrafter.load(profile, self.model, self.tokenizer)
+        assert self.load_companion
+        return self.load_companion()
 
     def drafter(self, role: DrafterRole | None) -> Drafter | None:
         if role is None or (role == "model" and isinstance(self.fallback, TokenRecycling)):
@@ -54,6 +51,13 @@ class Runtime:
         self.drafter(policy.drafter)
         if policy.cuts == "always":
             _ = self.costs
+
+    def capture(self, policy: Policy, tokens: int) -> None:
+        """Between requests: captures now every graph that one of so many tokens could need."""
+        drafter = self.drafter(policy.drafter)
+        self.model.capture(tokens, drafter.taps if drafter else ())
+        if drafter:
+            drafter.capture(tokens)
 
     def new_tenant(self, learns: bool = True) -> Tenant:
         return Tenant(self.cache_settings, self.warm, learns)

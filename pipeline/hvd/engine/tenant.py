@@ -1,20 +1,22 @@
 """All that one tenant remembers of earlier text. It must not reach another tenant's timing."""
 
 from copy import deepcopy
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hvd.allocation.context import DraftContext, LearnedState
-from hvd.base.settings import CacheSettings
 from hvd.bundle.warm_cache import WarmCache
 from hvd.cache.suffix_cache import SuffixCache, Tokens
 from hvd.engine.last_turn import LastTurn
 
+if TYPE_CHECKING:
+    from hvd.base.settings import CacheSettings
+
 
 class Tenant:
-    def __init__(self, settings: CacheSettings, warm: WarmCache, learns: bool = True) -> None:
+    def __init__(self, settings: "CacheSettings", warm: WarmCache, learns: bool = True) -> None:
         """It starts from a copy of `warm`."""
         self.learns = learns
-        self.cache = SuffixCache(settings, warm.outputs, learns)
+        self.cache = SuffixCache(settings, warm.outputs, learns, is_gradual=True)
         self.learned = LearnedState(deepcopy(warm.successors), learns)
         if warm.calibration is not None:
             self.learned.restore(warm.calibration)

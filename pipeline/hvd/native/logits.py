@@ -8,10 +8,12 @@ import torch
 from numpy.typing import NDArray
 
 from hvd.base.jit import kernel
+from hvd.base.transfers import to_host
 from hvd.native.threads import place
 from hvd.native.vectors import WIDTH, any_above, exp, load, read, splat, total
 
 TOP_TOKENS = 8
+_MOST_ROWS = 256  # at a time, as their probabilities take memory that a server has not set aside
 
 
 class Predictions(NamedTuple):
@@ -52,22 +54,27 @@ def find_top(
         best[rank] = math.exp(best[rank] - highest) / mass
 
 
-def best_tokens(logits: torch.Tensor) -> list[int]:
+def best_tokens(logits: torch.Tensor) -> torch.Tensor:
     # On a CPU, numpy's argmax is several times as fast as torch's.
-    best: list[int] = (logits.float().numpy() if logits.is_cpu else logits).argmax(-1).tolist()
-    return best
+    return torch.from_numpy(logits.float().numpy().argmax(1)) if logits.is_cpu else logits.argmax(1)
 
 
 def top_tokens(logits: torch.Tensor) -> Predictions:
+    return Predictions(*to_host(top_on_device(logits)))
+
+
+def top_on_device(logits: torch.Tensor) -> list[torch.Tensor]:
+    """The parts of `Predictions`, for a caller that brings more to the host with them."""
     rows, vocabulary = logits.shape
     count = min(TOP_TOKENS, vocabulary)
-    if logits.is_cpu:
-        floats = logits.float().contiguous()
-        ids, chances = np.empty((rows, count), np.int32), np.empty((rows, count), np.float32)
-        for row in range(rows):
-            find_top(place(floats) + row * vocabulary, vocabulary, ids[row], chances[row])
-        return Predictions(ids, chances)
-    top = logits.softmax(-1, torch.float32).topk(count)
-    # One transfer, so one wait for the device. Float32 holds ids exactly up to 16 million.
-    both = torch.stack([top.indices.float(), top.values]).cpu().numpy()
-    return Predictions(both[0].astype(np.int32), both[1])
+    if not logits.is_cpu:
+        tops = [part.softmax(1, torch.float32).topk(count) for part in logits.split(_MOST_ROWS)]
+        return [
+            torch.cat([top.indices for top in tops]).int(),
+            torch.cat([top.values for top in tops]),
+        ]
+    floats = logits.float().contiguous()
+    ids, chances = np.empty((rows, count), np.int32), np.empty((rows, count), np.float32)
+    for row in range(rows):
+        find_top(place(floats) + row * vocabulary, vocabulary, ids[row], chances[row])
+    return [torch.from_numpy(ids), torch.from_numpy(chances)]

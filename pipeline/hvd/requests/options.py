@@ -8,6 +8,7 @@ from pydantic import Field, ValidationError, field_validator
 
 from hvd.base.errors import HVDError
 from hvd.base.settings import Settings, first_problem
+from hvd.requests.rules import Decoding
 
 
 class Keywords(TypedDict, total=False):
@@ -36,6 +37,10 @@ class Options(Settings):
         except ValidationError as error:
             raise HVDError(f"Bad option {first_problem(error)}.") from None
 
+    @property
+    def decoding(self) -> Decoding:
+        return Decoding(self.temperature, self.top_k, self.top_p, self.seed, self.stop or ())
+
     @field_validator("stop", mode="before")
     @classmethod
     def _as_list(cls, stop: object) -> object:
@@ -45,6 +50,3 @@ class Options(Settings):
     @classmethod
     def _from_json(cls, tools: object) -> object:
         return json.loads(tools) if isinstance(tools, str) else tools
-
-
-GREEDY = Options()

@@ -1,5 +1,6 @@
 """A request, while it is decoded."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -40,16 +41,29 @@ class Request:
     def finish_reason(self) -> FinishReason | None:
         return self.cycles[-1].finish_reason if self.cycles else None
 
-    def accept(self, tree: Tree, logits: Tensor) -> tuple[list[int], FinishReason | None]:
+    def choose_ahead(self, tree: Tree, logits: Tensor) -> Tensor:
+        """The target's token after the root, and after all other nodes where that saves waits."""
+        if self.rules.is_plain:
+            return best_tokens(logits)
+        nodes = 1 if logits.is_cpu or self.rules.reads_context else len(tree)
+        return self.rules.choose(logits[:nodes], self.tokens, tree.depths[:nodes])
+
+    def accept(
+        self, tree: Tree, logits: Tensor, choices: Sequence[int]
+    ) -> tuple[list[int], FinishReason | None]:
         """Follow the target's choices down the tree, and append them. Returns the path."""
         rules, tokens = self.rules, self.tokens
-        best = best_tokens(logits) if rules.is_plain else None
         path: list[int] = []
         node: int | None = 0
         finish_reason = None
         while node is not None and finish_reason is None:
             path.append(node)
-            tokens.append(best[node] if best else rules.choose(logits[node], tokens))
+            is_known = node < len(choices)
+            tokens.append(
+                choices[node] if is_known else int(rules.choose(logits[node, None], tokens))
+            )
+            if rules.sampler:
+                rules.sampler.advance()
             finish_reason = rules.finish_reason(tokens)
             node = tree.child(node, tokens[-1])
         return path, finish_reason

@@ -3,14 +3,15 @@
 import copy
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers import GenerationMixin, PreTrainedConfig
+from transformers.generation import logits_process
 
 from hvd.base.errors import HVDError, first_line
-from hvd.requests.options import Options
+from hvd.base.transfers import to_device
 from hvd.requests.sampling import Sampler, fresh_seed
 
 FinishReason = Literal["stop", "length"]
@@ -26,6 +27,25 @@ OTHER_SEARCHES: dict[str, object] = {
 }
 _REFUSED = OTHER_SEARCHES | {"guidance_scale": 1, "token_healing": False}
 _LEAST_TEMPERATURE = 1e-5  # below it, logits could overflow, and sampling is all but greedy
+_WARPERS = (
+    logits_process.TemperatureLogitsWarper,
+    logits_process.TopKLogitsWarper,
+    logits_process.TopPLogitsWarper,
+    logits_process.MinPLogitsWarper,
+)
+
+
+class Decoding(NamedTuple):
+    """What a caller asks for, beside the model's generation config."""
+
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    seed: int | None = None
+    stop: Sequence[str] = ()
+
+
+GREEDY = Decoding()
 
 
 @dataclass(frozen=True)
@@ -44,17 +64,24 @@ class Rules:
         """Whether the choice is the logits' argmax, whatever came before."""
         return not self.processors and not self.sampler
 
-    def choose(self, logits: Tensor, context: Sequence[int]) -> int:
+    @property
+    def reads_context(self) -> bool:
+        """Whether a choice must wait until the tokens before it are committed."""
+        is_shared = self.sampler is not None and not self.sampler.has_own_generator
+        return is_shared or any(type(each) not in _WARPERS for each in self.processors)
+
+    def choose(self, logits: Tensor, context: Sequence[int], ahead: Sequence[int] = (0,)) -> Tensor:
+        """A token for each row of logits, whose position lies so far `ahead` of the next."""
         scores = self.scores(logits, context)
-        return self.sampler.sample(scores) if self.sampler else int(scores.argmax())
+        return self.sampler.sample(scores, ahead) if self.sampler else scores.argmax(1)
 
     def scores(self, logits: Tensor, context: Sequence[int]) -> Tensor:
-        """One position's logits, after penalties, bans and the temperature."""
-        ids = torch.tensor([context], device=logits.device)
-        scores = logits[None].to(torch.float32, copy=True)
+        """Rows of logits, after penalties, bans and the temperature."""
+        ids = to_device([context], logits.device) if self.reads_context else None
+        scores: Tensor = logits.to(torch.float32, copy=True)
         for processor in self.processors:
             scores = processor(ids, scores)
-        return scores[0]
+        return scores
 
     def finish_reason(self, tokens: Sequence[int]) -> FinishReason | None:
         stopped = [stop(tokens) for stop in self.stops]
@@ -64,9 +91,9 @@ class Rules:
 
 
 def configured_rules(
-    config: Any, options: Options, prompt: Tensor, max_length: int, logit_count: int
+    config: Any, decoding: Decoding, prompt: Tensor, max_length: int, logit_count: int
 ) -> Rules:
-    """As `generate` reads the model's generation config. The options decide whether to sample."""
+    """As `generate` reads the model's generation config. `decoding` decides whether to sample."""
     for name, off in _REFUSED.items():
         if getattr(config, name, None) not in (None, off):
             raise HVDError(
@@ -78,13 +105,13 @@ def configured_rules(
     config._eos_token_tensor, config.max_length = ends.to(device) if len(ends) else None, max_length
     config.min_length = config.min_length if config.min_new_tokens is None else None
     config.temperature, config.top_k, config.top_p = (
-        options.temperature,
-        options.top_k,
-        options.top_p,
+        decoding.temperature,
+        decoding.top_k,
+        decoding.top_p,
     )
-    config.do_sample = (options.temperature or 0) >= _LEAST_TEMPERATURE
+    config.do_sample = (decoding.temperature or 0) >= _LEAST_TEMPERATURE
     if config.do_sample:
-        seed = fresh_seed() if options.seed is None else options.seed
+        seed = fresh_seed() if decoding.seed is None else decoding.seed
         sampler = Sampler(logit_count, device, config.temperature, seed)
     builder: Any = GenerationMixin()  # the model itself may be gone
     builder.config = PreTrainedConfig.from_dict({"vocab_size": logit_count})
@@ -92,6 +119,9 @@ def configured_rules(
         processors = builder._get_logits_processor(config, len(prompt), prompt[None], device=device)
     except ValueError as error:
         raise HVDError(f"Bad generation config ({first_line(error)}); correct it.") from error
-    configured = Options.of({"stop": config.stop_strings}).stop
-    stops = [*(options.stop or ()), *(configured or ())]
+    configured = config.stop_strings or ()
+    stops = [
+        *decoding.stop,
+        *filter(None, [configured] if isinstance(configured, str) else configured),
+    ]
     return Rules(max_length, ends.tolist(), processors, sampler, stop_strings=stops)

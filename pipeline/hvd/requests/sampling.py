@@ -6,6 +6,7 @@ runs the same race, and so tends to pick the same winner (Daliri et al., 2024).
 """
 
 from collections import deque
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -22,17 +23,24 @@ class Sampler:
         self._generator = None if seed is None else torch.Generator(device).manual_seed(seed)
         self._noise: deque[Tensor] = deque()  # from the next position on
 
-    def sample(self, scores: Tensor) -> int:
-        """The next token, from scores that have their temperature already."""
-        token = (scores.softmax(0) / self._noise_at(0, scores)).argmax()
-        self._noise.popleft()
-        return int(token)
+    @property
+    def has_own_generator(self) -> bool:
+        return self._generator is not None
 
-    def guess(self, logits: Tensor, ahead: int) -> tuple[int, float]:
+    def sample(self, scores: Tensor, ahead: Sequence[int]) -> Tensor:
+        """From rows of scores that have their temperature already."""
+        noise = torch.stack([self._noise_at(position, scores[0]) for position in ahead])
+        return (scores.softmax(1) / noise).argmax(1)
+
+    def advance(self) -> None:
+        """The next token is committed."""
+        self._noise.popleft()
+
+    def guess(self, logits: Tensor, ahead: int) -> tuple[Tensor, Tensor]:
         """A draft model's token for a later position, and its lead over the others as a share."""
         speeds = (logits.float() / self._temperature).softmax(0) / self._noise_at(ahead, logits)
         fastest, token = speeds.max(0)
-        return int(token), float(fastest / speeds.sum())
+        return token, fastest / speeds.sum()
 
     def _noise_at(self, ahead: int, like: Tensor) -> Tensor:
         while len(self._noise) <= ahead:

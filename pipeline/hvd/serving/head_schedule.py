@@ -1,52 +1,70 @@
 """Decides how deep the server's EAGLE3 head drafts, and knows what that costs."""
 
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import Literal
 
 from hvd.allocation.policy import Contexts
 from hvd.base.tree import Tree
-from hvd.serving.step import RunHead
+from hvd.serving.step import HeadDrafts, RunHead
 
 FIRST_DEPTH = 3
 _DEEPEST, _DEPTH_STEP = 8, 0.125
 _TIME_STEP = 0.1
+_NO_DRAFTS = HeadDrafts([], [], 0.0)
+
+# When it runs. "ahead" is before the step's tokens are read, so that one wait for the device brings
+# both; it then drafts if it was asked in the last step. In "lockstep" with other workers, whose
+# timing differs, it runs ahead at a fixed depth.
+Timing = Literal["when asked", "ahead", "lockstep"]
 
 
 class HeadSchedule:
     """It runs once in a step, asked or not, or its keys and values would have gaps."""
 
-    def __init__(self, in_lockstep: bool, clock: Callable[[], float] = time.perf_counter) -> None:
-        self._in_lockstep = in_lockstep  # with other workers, whose timing differs
-        self._clock = clock
+    def __init__(self, timing: Timing) -> None:
+        self._timing = timing
         self._depth: float = FIRST_DEPTH
         self._seconds: dict[int, float] = {}  # by depth
         self._run: RunHead | None = None
         self.is_timed = False  # in this step; reading a prompt takes longer
-        self._drafts: tuple[list[list[int]], list[list[float]]] = [], []
+        self._was_asked = False
+        self._ran_at, self._drafts = 0, _NO_DRAFTS
         self._offered: dict[int, Tree] = {}
 
     @property
-    def catching_up(self) -> float:
-        """The seconds that it takes in any case."""
-        return self._seconds.get(0, 0.0)
+    def to_catch_up(self) -> float:
+        """The seconds that it takes in any case, less those that it has taken in this step."""
+        if self._drafts.seconds and not self._ran_at:
+            return 0.0
+        return self._seconds.get(0, 0.0) - self._drafts.seconds
 
     def begin(self, run: RunHead) -> None:
-        self._run, self.is_timed, self._drafts, self._offered = run, False, ([], []), {}
-        if self._in_lockstep:
+        self._run, self.is_timed, self._drafts, self._offered = run, False, _NO_DRAFTS, {}
+        was_asked, self._was_asked = self._was_asked, False
+        if self._timing == "lockstep":
             self._run_once(FIRST_DEPTH)
+        elif self._timing == "ahead":
+            self._run_once(round(self._depth) if was_asked else 0)
 
     def propose(self, contexts: Contexts, rows: Sequence[int]) -> tuple[dict[int, Tree], float]:
         """Its chains, and the seconds for each that drafting adds to catching up."""
+        self._was_asked = True
         self._run_once(round(self._depth))
-        tokens, steps = self._drafts
+        tokens, steps, _ = self._drafts
         for row in rows if tokens else ():
             root, room = contexts[row].root, contexts[row].room
             self._offered[row] = Tree.chain(root, tokens[row][:room], "drafter", steps[row][:room])
-        seconds = max(0.0, self._seconds.get(round(self._depth), 0.0) - self.catching_up)
+        if self._timing == "lockstep":  # it has drafted anyway
+            return self._offered, 0.0
+        seconds = max(0.0, self._seconds.get(self._ran_at, 0.0) - self._seconds.get(0, 0.0))
         return self._offered, seconds / len(rows)
 
     def end(self) -> None:
         self._run_once(0)
+        if self.is_timed and (seconds := self._drafts.seconds):
+            known = self._seconds.get(self._ran_at, seconds)
+            slower = known + _TIME_STEP * min(seconds - known, known)
+            self._seconds[self._ran_at] = min(seconds, slower)
 
     def adjust(self, chosen: Mapping[int, Tree]) -> None:
         """It settles at the depth whose last token is worth verifying half of the time."""
@@ -58,11 +76,4 @@ class HeadSchedule:
     def _run_once(self, depth: int) -> None:
         run, self._run = self._run, None
         if run:
-            started = self._clock()
-            self._drafts = run(depth)
-            if self.is_timed:
-                seconds = self._clock() - started
-                known = self._seconds.get(depth, seconds)
-                self._seconds[depth] = min(
-                    seconds, known + _TIME_STEP * min(seconds - known, known)
-                )
+            self._ran_at, self._drafts = depth, run(depth)

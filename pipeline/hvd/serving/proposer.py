@@ -3,15 +3,17 @@
 import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 
 from hvd.allocation.context import DraftContext
+from hvd.allocation.costs import PassCosts
 from hvd.allocation.step_costs import StepCosts
-from hvd.base.errors import first_line
+from hvd.base.errors import HVDError, first_line
 from hvd.base.tree import Tree
 from hvd.bundle.predictor import Predictor
+from hvd.bundle.warm_cache import save_cache
 from hvd.cache.suffix_cache import Tokens
 from hvd.engine.methods import served_policy
 from hvd.engine.tenant import Tenant
@@ -26,6 +28,7 @@ log = logging.getLogger("hvd")
 
 # Each has a row of logits, and vLLM sets memory aside for only two rows a request.
 _MOST_DRAFTED_IN_A_STEP = 512
+_SHORTEST_STEP = 1e-5  # seconds; the head's are counted on another clock
 
 
 class Proposer:
@@ -38,13 +41,18 @@ class Proposer:
         most_drafted: int,
         head: HeadSchedule | None = None,
         clock: Callable[[], float] = time.perf_counter,
+        pads: bool = False,  # whether the server verifies `most_drafted` tokens in any case
     ) -> None:
         predictor = Predictor.load(settings.bundle)
         bundle, method = predictor.bundle, settings.method_for(predictor)
         self._policy = served_policy(method, predictor, head is not None)
-        self._tenant = Tenant(
-            bundle.manifest.cache, bundle.warm_cache(vocabulary), settings.remember
+        warm = settings.first_cache(predictor, vocabulary)
+        self._tenant = Tenant(bundle.manifest.cache, warm, settings.remember)
+        self._cache_file, self._fingerprint = (
+            settings.cache_file,
+            bundle.manifest.tokenizer_fingerprint,
         )
+        self._pads = pads
         self._vocabulary = vocabulary
         self._most_drafted = most_drafted
         self._head = head
@@ -55,6 +63,20 @@ class Proposer:
         self._planned: dict[str, Tree] = {}  # since each request last gained a token
         self._unfinished: set[str] = set()
         self._ended = 0.0
+
+    @property
+    def wants_predictions(self) -> bool:
+        """In the next step."""
+        return self._policy.reads_predictions and not self._throttle.is_resting
+
+    def close(self) -> None:
+        """The server is stopping. It never raises."""
+        self.finish(list(self._open))
+        if path := self._cache_file:
+            try:
+                save_cache(path, self._tenant.contents(), self._vocabulary, self._fingerprint)
+            except HVDError as error:
+                log.error("%s", error)
 
     def finish(self, names: Iterable[str]) -> None:
         """These requests have ended or were aborted. Unknown names are ignored."""
@@ -68,10 +90,8 @@ class Proposer:
                     self._report(error)
         counters.OPEN_REQUESTS.set(len(self._open))
 
-    def propose(
-        self, read_step: Callable[[], Step], run_head: RunHead | None
-    ) -> dict[str, list[int]]:
-        """Drafts by request. It never raises."""
+    def propose(self, read_step: Callable[[], Step], run_head: RunHead | None) -> dict[str, Tree]:
+        """A chain by request. It never raises."""
         try:
             if self._head and run_head:
                 self._head.begin(run_head)
@@ -88,15 +108,19 @@ class Proposer:
         self._ended = self._clock()
         return drafts
 
-    def _propose(self, step: Step) -> dict[str, list[int]]:
+    def _propose(self, step: Step) -> dict[str, Tree]:
         started, head = self._clock(), self._head
         is_usual = self._time_step(step.rows, started)
+        self._tenant.cache.rebuild_some()
         rests = self._throttle.take_rest()
         if rests and not any(row.draft for row in step.rows):
             return {}
         contexts, costs = self._take_in(step), self._costs.curve
-        if rests or not contexts or self._throttle.take_probe():
+        if rests or not contexts or (not self._pads and self._throttle.take_probe()):
             return {}
+        if self._pads:
+            whole = costs.of_pass(len(step.rows) * (self._most_drafted + 1))
+            costs = PassCosts(tokens=[1], costs=[whole])
         propose = partial(head.propose, contexts) if head else None
         chains = self._policy.plan(contexts, propose, lambda: costs)
         if head:
@@ -109,7 +133,7 @@ class Proposer:
             self._throttle.judge(saved, (self._clock() - started) / plain)
         planned = {step.rows[index].name: chain for index, chain in chains.items()}
         self._planned |= planned
-        return {name: list(chain.tokens[1:]) for name, chain in planned.items()}
+        return planned
 
     def _time_step(self, rows: Sequence[BatchRow], now: float) -> bool:
         """Returns whether its times stand for those of the next steps."""
@@ -122,7 +146,7 @@ class Proposer:
             [len(row.tokens) - row.gained for row in rows],
             [row.scheduled for row in rows],
             of_prompts,
-            now - self._ended + (self._head.catching_up if self._head else 0),
+            max(_SHORTEST_STEP, now - self._ended + (self._head.to_catch_up if self._head else 0)),
         )
         is_usual = of_prompts <= 2 * self._costs.usual_prompt_tokens
         if self._head:
@@ -131,29 +155,32 @@ class Proposer:
 
     def _take_in(self, step: Step) -> dict[int, DraftContext]:
         """Returns the requests that can take a draft, by row."""
-        predictions, contexts, end = cache(step.predictions), {}, 0
-        most = min(self._most_drafted, max(1, _MOST_DRAFTED_IN_A_STEP // len(step.rows)))
+        contexts, end = {}, 0
+        share = max(1, _MOST_DRAFTED_IN_A_STEP // len(step.rows))
+        most = self._most_drafted if self._pads else min(self._most_drafted, share)
         for index, row in enumerate(step.rows):
             first, end = end, end + len(row.draft) + 1
             if row.gained:
-                context = self._commit(row, predictions, slice(first, end))
+                own = step.predictions and step.predictions.rows(slice(first, end))
+                context = self._commit(row, own)
                 context.max_length = min(row.max_length, context.length + most + 1)
                 if context.room > 0:
                     contexts[index] = context
         counters.OPEN_REQUESTS.set(len(self._open))
         return contexts
 
-    def _commit(self, row: BatchRow, of_all: Callable[[], Predictions], own: slice) -> DraftContext:
+    def _commit(self, row: BatchRow, predictions: Predictions | None) -> DraftContext:
         """The server may have verified only a part of the planned draft, or none."""
         if row.name not in self._open:
-            prompt, how = self._known(row.tokens[: -row.gained]), {"is_sampled": row.is_sampled}
+            prompt = self._known(row.tokens[: -row.gained])
+            how = {"is_sampled": row.is_sampled, "has_grammar": row.has_grammar}
             self._open[row.name] = self._tenant.open(prompt, 0, True, branches=False, **how)
         context, root = self._open[row.name], self._known([row.tokens[-row.gained - 1]])[0]
         planned = self._planned.pop(row.name, Tree.chain(root))
         verified = planned.only(planned.path_along(row.draft))
         accepted = min(row.gained, len(verified)) - 1
         context.commit(self._known(row.tokens[context.length :]))
-        self._policy.learn(context, verified, range(accepted + 1), lambda: of_all().rows(own))
+        self._policy.learn(context, verified, range(accepted + 1), predictions)
         if len(verified) > 1:
             counters.count_draft(verified, accepted, row.is_sampled)
         return context

@@ -1,16 +1,41 @@
 """What `hvd serve` tells the proposer, in any server."""
 
+import os
+from pathlib import Path
 from typing import Literal
 
+from hvd.base.errors import HVDError
 from hvd.base.settings import Settings
 from hvd.bundle.predictor import Predictor
-from hvd.engine.methods import served_method
+from hvd.bundle.warm_cache import WarmCache, load_cache
+from hvd.engine.methods import make_policy
 
 
 class ServingSettings(Settings):
     bundle: str
-    method: Literal["hvd", "hvd_tree"] | None = None  # None: the best that the bundle serves
+    method: Literal["hvd", "hvd_tree"] | None = None  # None: the one that export chose
     remember: bool = True
+    cache: str | None = None  # a file that is read at the start, if it exists, and saved at the end
 
     def method_for(self, predictor: Predictor) -> str:
-        return self.method or served_method(predictor)
+        return self.method or predictor.bundle.manifest.method
+
+    @property
+    def cache_file(self) -> Path | None:
+        return Path(self.cache).expanduser().absolute() if self.cache else None
+
+    def first_cache(self, predictor: Predictor, vocabulary: int) -> WarmCache:
+        if (path := self.cache_file) and path.exists():
+            return load_cache(path, vocabulary, predictor.bundle.manifest.tokenizer_fingerprint)
+        return predictor.bundle.warm_cache(vocabulary)
+
+    def check(self, predictor: Predictor, vocabulary: int) -> None:
+        """Before the model loads, and long before the cache is saved."""
+        make_policy(self.method_for(predictor), predictor)
+        self.first_cache(predictor, vocabulary)
+        if path := self.cache_file:
+            if not self.remember:
+                raise HVDError("A server that does not remember has no cache to save; drop one.")
+            folder = next(parent for parent in path.parents if parent.exists())
+            if not folder.is_dir() or not os.access(folder, os.W_OK):
+                raise HVDError(f"Cannot write the cache {path}; name a file in a writable folder.")

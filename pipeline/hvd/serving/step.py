@@ -3,28 +3,34 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from hvd.cache.automaton import Ints
+from hvd.cache.suffix_cache import Tokens
 from hvd.native.logits import Predictions
 
-# Runs the EAGLE3 head for so many tokens, and gives each row's tokens and their probabilities.
-# At depth 0, the head only catches up with the step.
-RunHead = Callable[[int], tuple[list[list[int]], list[list[float]]]]
+
+class HeadDrafts(NamedTuple):
+    """By row. Both lists are empty where the head only caught up, or could not run."""
+
+    tokens: list[list[int]]
+    probabilities: list[list[float]]
+    seconds: float
+
+
+RunHead = Callable[[int], HeadDrafts]  # of so many tokens; for none, it only catches up
 
 
 class BatchRow(NamedTuple):
     """One request of the batch."""
 
     name: str
-    tokens: Ints  # its prompt and output, with those that this step gave
+    tokens: Tokens  # its prompt and output, with those that this step gave
     gained: int  # how many those are; none while its prompt is being read
     draft: Sequence[int]  # what this step verified
     scheduled: int  # the tokens that it read: a part of the prompt, or one and the draft
     max_length: int
     is_sampled: bool
+    has_grammar: bool = False
 
 
 class Step(NamedTuple):
     rows: Sequence[BatchRow]
-    # Finds the target's likeliest tokens, and their probabilities, after each row's last old
-    # token and after each of its draft tokens.
-    predictions: Callable[[], Predictions]
+    predictions: Predictions | None  # after each row's last old token, and each of its draft's

@@ -14,6 +14,10 @@ class DraftThrottle:
         self._rest = self._rest_after_fault = self._steps = 0
         self._profit = 0.0
 
+    @property
+    def is_resting(self) -> bool:
+        return self._rest > 0
+
     def take_rest(self) -> bool:
         rests, self._rest = self._rest > 0, max(0, self._rest - 1)
         return rests

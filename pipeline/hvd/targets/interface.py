@@ -91,8 +91,3 @@ class Target(Protocol):
 
     def open(self, rows: int, tokens: int, taps: Sequence[int] = ()) -> Session:
         """`tokens` is the expected length, not a limit. `taps` names layers for `Scores.hidden`."""
-
-
-def to_device(numbers: Sequence[int], device: torch.device) -> torch.Tensor:
-    """Without waiting for the device, as a plain copy would."""
-    return torch.tensor(numbers).to(device, non_blocking=True)

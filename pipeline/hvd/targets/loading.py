@@ -12,21 +12,9 @@ import torch
 import transformers
 
 from hvd.base.errors import HVDError, first_line
+from hvd.base.machine import pick_device
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
-
-
-def pick_device(name: str = "auto") -> torch.device:
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        device = torch.device(name)
-        torch.empty(0, device=device)
-    except (AssertionError, ImportError, RuntimeError) as error:
-        raise HVDError(
-            f"The device {name!r} is not available ({first_line(error)}); use cpu or auto."
-        ) from error
-    return device
 
 
 def load_model(

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer
 
-from hvd.targets.interface import Block, Drafts, Scores, Session, to_device
+from hvd.base.transfers import to_device
+from hvd.targets.interface import Block, Drafts, Scores, Session
 from hvd.targets.limits import rotation_switch
-from hvd.targets.slots import Inputs, KeysAndValues, SlotSession, pad_blocks
+from hvd.targets.slots import Inputs, KeysAndValues, SlotSession, pad_blocks, visible_keys
 from hvd.targets.stock import OwnPass
 
 # Config keys of attention that depends on a key's place in the cache, which a tree scrambles.
@@ -96,7 +97,7 @@ class MaskedSession(SlotSession):
         own_pass, masks = self._target.own_pass, {}
         dtype = own_pass.model.dtype
         for kind in set(_layer_types(own_pass.config)):
-            visible = inputs.visible(span)
+            visible = visible_keys(inputs.starts, inputs.ancestry, span)
             if kind == _SLIDING:
                 positions = torch.arange(span, device=visible.device).repeat(len(visible), 1)
                 positions.scatter_(1, inputs.slots, inputs.positions)

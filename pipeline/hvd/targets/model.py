@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from hvd.base.errors import HVDError
-from hvd.requests.options import GREEDY, Options
-from hvd.requests.rules import Rules, configured_rules
-from hvd.targets.interface import Block, Target, to_device
+from hvd.base.transfers import to_device
+from hvd.requests.rules import GREEDY, Decoding, Rules, configured_rules
+from hvd.targets.interface import Block, Target
+from hvd.targets.lean.fixed import FixedTarget
 from hvd.targets.lean.model import is_supported
 from hvd.targets.limits import rotation_switch
 from hvd.targets.loading import context_limit
@@ -62,6 +63,15 @@ class Model:
             return ours is not None and stock in ours.modules()
         return is_supported(stock) and torch.equal(_weight_sample(stock), self._sample)
 
+    def capture(self, tokens: int, taps: Sequence[int] = ()) -> None:
+        if isinstance(self.target, FixedTarget):
+            self.target.capture(tokens, taps)
+
+    def release(self) -> None:
+        """Gives back the memory that the target keeps between requests."""
+        if isinstance(self.target, FixedTarget):
+            self.target.release()
+
     def room_after(self, length: int) -> int:
         """How many tokens can follow. Like `generate`, only a table of positions sets an end."""
         if getattr(self.config, "rope_parameters", None):
@@ -69,10 +79,10 @@ class Model:
         return context_limit(self.config) + 1 - length
 
     def rules_for(
-        self, prompt: Sequence[int], max_new_tokens: int, options: Options = GREEDY
+        self, prompt: Sequence[int], max_new_tokens: int, decoding: Decoding = GREEDY
     ) -> Rules:
         longest, ids = self.longest(prompt, max_new_tokens), to_device(prompt, self.target.device)
-        return configured_rules(self.generation_config, options, ids, longest, self.logit_count)
+        return configured_rules(self.generation_config, decoding, ids, longest, self.logit_count)
 
     def longest(self, prompt: Sequence[int], max_new_tokens: int) -> int:
         """Checks the request, and returns the length at which it ends."""

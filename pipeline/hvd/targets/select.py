@@ -8,7 +8,8 @@ import torch
 
 from hvd.base.errors import HVDError, first_line, is_out_of_memory
 from hvd.targets.interface import Drafts, Target
-from hvd.targets.lean.fixed import CudaGraphs, FixedTarget
+from hvd.targets.lean.fixed import FixedTarget
+from hvd.targets.lean.graphs import graphs_on
 from hvd.targets.lean.model import LeanModel, is_supported
 from hvd.targets.lean.session import LeanTarget
 from hvd.targets.limits import longest_probed_limit, trusted_drafts
@@ -71,6 +72,6 @@ def _refusal(model: Any, cause: str) -> HVDError:
 
 
 def _lean_target(model: LeanModel) -> Target:
-    if model.device.type == "cuda":
-        return FixedTarget(model, CudaGraphs(model.device))
+    if (graphs := graphs_on(model.device)) is not None:
+        return FixedTarget(model, graphs)
     return NativeTarget(model) if runs_natively(model) else LeanTarget(model)

@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hvd.targets.interface import Block, Scores, to_device
+from hvd.base.transfers import to_device
+from hvd.targets.interface import Block, Scores
 
 PROMPT_CHUNK = 512  # bounds the mask and the activations of a long prompt
-_MOST_UNSEEN = 16  # in a shared pass; prompts differ too much in length to be padded to one
+MOST_UNSEEN = 16  # in a shared pass; prompts differ too much in length to be padded to one
 
 # By layer, one sequence's keys and its values, each as [heads, positions, head size].
 KeysAndValues = Mapping[int, Sequence[Tensor]]
@@ -56,7 +57,7 @@ class SlotSession(ABC):
         }
 
     def verify(self, blocks: Mapping[int, Block]) -> dict[int, Scores]:
-        short = {row: block for row, block in blocks.items() if len(block.unseen) <= _MOST_UNSEEN}
+        short = {row: block for row, block in blocks.items() if len(block.unseen) <= MOST_UNSEEN}
         scores = self._run(short) if short else {}
         return {row: scores.get(row) or self._run_long(row, blocks[row]) for row in blocks}
 
@@ -115,12 +116,12 @@ class Inputs(NamedTuple):
     def slots(self) -> Tensor:
         return self.starts + torch.arange(self.tokens.shape[1], device=self.starts.device)
 
-    def visible(self, span: int) -> Tensor:
-        """[batch, tokens, span]"""
-        width = self.tokens.shape[1]
-        stored = torch.arange(span, device=self.starts.device) < self.starts
-        places = self.slots[:, None].expand(-1, width, -1)
-        return stored[:, None].repeat(1, width, 1).scatter_(2, places, self.ancestry)
+
+def visible_keys(starts: Tensor, ancestry: Tensor, span: int) -> Tensor:
+    """[batch, tokens, span]: all that is stored, and what `ancestry` marks of the keys after it."""
+    keys, (_, tokens, window) = torch.arange(span, device=starts.device), ancestry.shape
+    places = (starts + keys[:window])[:, None].expand(-1, tokens, -1)
+    return (keys < starts)[:, None].repeat(1, tokens, 1).scatter_(2, places, ancestry)
 
 
 def pad_blocks(blocks: Sequence[Block | None], starts: Sequence[int], width: int) -> Inputs:

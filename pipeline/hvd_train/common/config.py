@@ -14,13 +14,8 @@ from pydantic import (
     model_validator,
 )
 
-from hvd.base.settings import (
-    PAPER_THRESHOLD,
-    CacheSettings,
-    CompanionSettings,
-    DraftSettings,
-    Settings,
-)
+from hvd.base.constants import PAPER_THRESHOLD
+from hvd.base.settings import CacheSettings, CompanionSettings, DraftSettings, Settings
 from hvd_train.common.workload import Workload
 
 Share = Annotated[float, Field(gt=0, lt=1)]

@@ -1,14 +1,20 @@
-"""A model's size, from its config alone, and the room that this machine has for it."""
+"""The memory that a model takes, from its config alone."""
 
+from bisect import bisect_right
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-import psutil
 import torch
 
-from hvd.targets.loading import DTYPES, count_parameters
+from hvd.targets.lean.graphs import span_of
+from hvd.targets.loading import DTYPES, count_parameters, load_config
+from hvd.targets.slots import MOST_UNSEEN, PROMPT_CHUNK
+
+if TYPE_CHECKING:
+    from hvd_train.common.config import TargetConfig
 
 GB = 2**30
+_USABLE = 0.9  # of the free memory; the rest is for the allocator's gaps and libraries' workspaces
 
 
 @dataclass(frozen=True)
@@ -18,28 +24,59 @@ class Footprint:
     kv_bytes_per_token: int
     hidden_size: int
     attention_width: int  # of all layers' query heads together
+    activations: int  # the most numbers that one layer holds for a token
+    group: int  # query heads that share a key
+    vocabulary: int
 
     @classmethod
-    def of(cls, config: Any, dtype: str) -> Self:
-        text, size = config.get_text_config(), DTYPES[dtype].itemsize
-        heads = getattr(text, "num_attention_heads", 1)
+    def of(cls, config: Any, dtype: torch.dtype, parameters: int | None = None) -> Self:
+        text, size = config.get_text_config(), dtype.itemsize
+        heads, hidden = getattr(text, "num_attention_heads", 1), text.hidden_size
         kv_heads = getattr(text, "num_key_value_heads", None) or heads
-        head_dim = getattr(text, "head_dim", None) or text.hidden_size // heads
-        kv_numbers = 2 * text.num_hidden_layers * kv_heads * head_dim
-        width = text.num_hidden_layers * heads * head_dim
-        return cls(count_parameters(config), size, kv_numbers * size, text.hidden_size, width)
+        head_dim = getattr(text, "head_dim", None) or hidden // heads
+        inner = getattr(text, "intermediate_size", None)
+        inner = inner if isinstance(inner, int) else 4 * hidden
+        queries, qkv = heads * head_dim, (heads + 2 * kv_heads) * head_dim
+        return cls(
+            count_parameters(config) if parameters is None else parameters,
+            size,
+            2 * text.num_hidden_layers * kv_heads * head_dim * size,
+            hidden,
+            text.num_hidden_layers * queries,
+            3 * hidden + queries + qkv + max(4 * inner, 2 * qkv, 3 * queries),
+            heads // kv_heads,
+            text.vocab_size,
+        )
+
+    @classmethod
+    def of_target(cls, target: "TargetConfig") -> Self:
+        return cls.of(load_config(target.model, target.revision), DTYPES[target.dtype])
 
     @property
     def weight_bytes(self) -> int:
         return self.parameters * self.bytes_per_number
 
-    def bytes_needed(self, device: torch.device, tokens: int) -> int:
+    def model_bytes(self, device: torch.device) -> int:
         """On a CPU, the packed weights are a second copy."""
-        copies = 2 if device.type == "cpu" else 1
-        return copies * self.weight_bytes + tokens * self.kv_bytes_per_token
+        return (2 if device.type == "cpu" else 1) * self.weight_bytes
 
+    def batch_bytes(self, device: torch.device, rows: int, prompt: int, output: int) -> int:
+        """Beside the model: the keys and values of `rows` such requests, and their widest pass."""
+        size, tokens = self.bytes_per_number, prompt + output + MOST_UNSEEN
+        if rows == 1 and device.type != "cpu":
+            tokens = span_of(prompt + output)
+        chunk = min(prompt, PROMPT_CHUNK)
+        reading = chunk * (size * self.activations + prompt * (size * self.group + 1))
+        width = min(prompt, MOST_UNSEEN + 1) if prompt <= 2 * MOST_UNSEEN else 1  # short ones share
+        stepping = rows * width * (size * self.activations + tokens * (size * self.group + 1))
+        logits = rows * self.vocabulary * (2 * size + 4)
+        return rows * tokens * self.kv_bytes_per_token + max(reading, stepping) + logits
 
-def free_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    return psutil.virtual_memory().available
+    def rows_that_fit(
+        self, device: torch.device, free: float, most: int, prompt: int, output: int
+    ) -> int:
+        """One at least, and `most` at most."""
+        counts = range(2, most + 1)
+        return 1 + bisect_right(
+            counts, _USABLE * free, key=lambda rows: self.batch_bytes(device, rows, prompt, output)
+        )

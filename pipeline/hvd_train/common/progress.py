@@ -1,13 +1,16 @@
-"""Progress and notes, on standard error: a bar on a terminal, and a line now and then in a log."""
+"""What a run shows: tables, notes, and progress as a bar or, in a log, a line now and then."""
 
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+from rich import box
 from rich.console import Console
 from rich.markup import escape
 from rich.progress import MofNCompleteColumn, Progress
+from rich.table import Table
+from rich.text import Text
 
 from hvd.base.errors import printable
 
@@ -24,6 +27,15 @@ def note(message: str) -> None:
 def listed(names: Sequence[str]) -> str:
     more = len(names) - _MOST_LISTED
     return ", ".join(names[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
+
+
+def plain_table(header: Sequence[str], rows: Iterable[Sequence[str]] = ()) -> Table:
+    table = Table(header[0], box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
+    for title in header[1:]:
+        table.add_column(title, justify="right")
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    return table
 
 
 @contextmanager

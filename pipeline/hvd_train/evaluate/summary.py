@@ -1,15 +1,12 @@
 """Prints an evaluation's metrics as tables."""
 
 import json
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from hvd.base.errors import printable
+from hvd_train.common.progress import plain_table
 from hvd_train.evaluate.estimate.wording import answer_table, explanation, with_interval
 from hvd_train.evaluate.scores import Metrics
 from hvd_train.prompts.summary import SUMMARY_FILE
@@ -51,6 +48,13 @@ def remarks(metrics: Metrics) -> list[str]:
             f"Other work on the machine disturbed the timing of {metrics['disturbed_prompts']} of "
             f"{prompts} prompts, also when repeated. Cycles are exact, but speeds are not to be "
             "trusted; run --stage evaluate on a quiet machine to time those prompts again."
+        )
+    if outliers := metrics.get("outlier_prompts"):
+        found.append(
+            f"On {len(outliers)} of {prompts} prompts, a token lies more than "
+            f"{metrics['logit_margin']:g} below the stock model's best logit, and at most "
+            f"{metrics['largest_logit_gap']:.3g}. Half precision does that now and then; "
+            "`outlier_prompts` names them."
         )
     if looping == prompts:
         found.append("Every output ends in a repetition loop, which flatters any cache.")
@@ -131,12 +135,3 @@ def _print_methods(console: Console, metrics: Metrics) -> None:
 
 def _cell(key: str, value: float | None) -> str:
     return "" if value is None else _COLUMNS[key][1].format(value)
-
-
-def plain_table(header: Sequence[str], rows: Iterable[Sequence[str]] = ()) -> Table:
-    table = Table(header[0], box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
-    for title in header[1:]:
-        table.add_column(title, justify="right")
-    for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
-    return table

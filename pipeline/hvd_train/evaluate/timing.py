@@ -10,19 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from hvd.allocation.policy import Policy
+from hvd.base.constants import PAPER_THRESHOLD
 from hvd.base.files import digest
-from hvd.base.machine import describe_machine
-from hvd.base.settings import PAPER_THRESHOLD
+from hvd.base.machine import describe_machine, pick_device
 from hvd.base.source_code import code_digest
 from hvd.bundle.predictor import Predictor
+from hvd.engine.loading import load_runtime
 from hvd.engine.loop import Engine
 from hvd.engine.methods import make_policy
 from hvd.engine.runtime import Runtime
 from hvd.engine.tenant import Tenant
 from hvd.requests.request import Request
 from hvd.requests.results import result_of
-from hvd.targets.lean.fixed import FixedTarget
-from hvd.targets.loading import pick_device
 from hvd.targets.model import Model
 from hvd_train.common.config import Config
 from hvd_train.common.corpus import Trace
@@ -30,7 +29,7 @@ from hvd_train.common.files import write_json
 from hvd_train.common.progress import progress
 from hvd_train.common.target import model_identity, stock_model, target_tokenizer
 from hvd_train.evaluate.disturbance import TimedRun, disturbed, watched
-from hvd_train.evaluate.exactness import Exactness
+from hvd_train.evaluate.exactness import Exactness, Gaps
 
 RECORD_VERSION = 2
 RECORD_NAME = r"[0-9a-f]{12}-[0-9a-f]{16}\.json"
@@ -63,7 +62,7 @@ def run_request(
     return request
 
 
-def _describe(request: Request) -> Timing:
+def _describe(request: Request, gaps: Gaps) -> Timing:
     by_source: dict[str, Any] = {}
     for cycle in request.cycles[1:]:  # the first also reads the prompt
         by_source.setdefault(cycle.source, Counter()).update(
@@ -73,6 +72,8 @@ def _describe(request: Request) -> Timing:
         "token_ids": request.output,
         "token_sources": [source for cycle in request.cycles for source in cycle.sources],
         "by_source": {source: dict(totals) for source, totals in by_source.items()},
+        "largest_logit_gap": gaps.largest,
+        "outliers": gaps.outliers,
         **asdict(result_of(request).stats),
     }
 
@@ -111,7 +112,7 @@ class Timer:
                 path.unlink()
 
     def _kept(self, path: Path) -> Timing | None:
-        """It must be whole and undisturbed, and pass today's check of exactness."""
+        """It must be whole and undisturbed, and say what today's margin makes of it."""
         try:
             record: Timing = json.loads(path.read_bytes())
             if record.pop("sha256") != digest(record) or record["disturbed"]:
@@ -119,19 +120,21 @@ class Timer:
         except (AttributeError, FileNotFoundError, KeyError, RecursionError, TypeError, ValueError):
             return None
         margin = self._config.evaluate.logit_margin
-        passes = (
-            record["default_check"] if margin is None else record["largest_logit_gap"] <= margin
-        )
-        return record if passes else None
+        if margin is None:
+            return record if record["default_check"] else None
+        if record["largest_logit_gap"] <= margin and margin != record["logit_margin"]:
+            for run in record["methods"].values():
+                run["outliers"] = 0
+            record["logit_margin"] = margin
+        return record if margin == record["logit_margin"] else None
 
     def _time(self, trace: Trace, prompt: list[int], number: int) -> Timing:
         runtime, tenant, exactness = self._decoder
         names = list(self._policies)
         first = number % len(names)  # no method always runs first
         most = self._config.traces.max_new_tokens
-        if isinstance(target := runtime.model.target, FixedTarget):  # no method pays for a capture
-            for taps in ((), runtime.fallback.taps):
-                target.capture_all(len(prompt) + most, taps)
+        for policy in self._policies.values():  # no method pays for a capture
+            runtime.capture(policy, len(prompt) + most)
 
         def run(name: str) -> TimedRun:
             return watched(lambda: run_request(runtime, prompt, most, self._policies[name], tenant))
@@ -142,21 +145,22 @@ class Timer:
                 runs[name] = min(runs[name], run(name), key=lambda it: it.seconds)
         self._disturbed_in_a_row = self._disturbed_in_a_row + 1 if disturbed(runs) else 0
         outputs = {name: runs[name].request.output for name in names}
+        gaps = exactness.check(trace.request.id, prompt, outputs)
         return {
             "format_version": RECORD_VERSION,
             "id": trace.request.id,
             "workload": trace.request.workload,
             "default_check": self._config.evaluate.logit_margin is None,
             "logit_margin": exactness.margin,
-            "largest_logit_gap": exactness.check(trace.request.id, prompt, outputs),
+            "largest_logit_gap": max(each.largest for each in gaps.values()),
             "disturbed": disturbed(runs),
-            "methods": {name: _describe(runs[name].request) for name in names},
+            "methods": {name: _describe(runs[name].request, gaps[name]) for name in names},
         }
 
     @cached_property
     def _decoder(self) -> tuple[Runtime, Tenant, Exactness]:
         stock = stock_model(self._config.target)
-        runtime = Runtime(Model(stock), target_tokenizer(self._config.target), self._predictor)
+        runtime = load_runtime(Model(stock), target_tokenizer(self._config.target), self._predictor)
         tenant = runtime.new_tenant()
         for policy in self._policies.values():
             run_request(runtime, [0, 1, 2] * 4, _WARM_UP_TOKENS, policy, tenant)

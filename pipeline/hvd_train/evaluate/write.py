@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from pathlib import Path
 
+from hvd.base.errors import HVDError
 from hvd.bundle.predictor import Predictor
 from hvd.engine.methods import make_policy
 from hvd_train.common.config import Config
@@ -11,6 +12,7 @@ from hvd_train.common.files import write_json
 from hvd_train.evaluate.bare_prompts import Samples, without_template
 from hvd_train.evaluate.baseline import compare, load_baseline
 from hvd_train.evaluate.estimate.methods import Policies, estimate_bundle, estimate_untrained
+from hvd_train.evaluate.exactness import outlier_fault
 from hvd_train.evaluate.scores import Metrics, Scored, summarise
 from hvd_train.evaluate.timing import Timer, Timing, machine, policies
 from hvd_train.simulation.cycles import Tally
@@ -30,8 +32,9 @@ def evaluate_bundle(config: Config, output: Path, folder: Path, bundle: Path | N
     predictor, traces = Predictor.load(bundle or output / "export"), read_traces(output)
     baseline, by_name = load_baseline(config, output), policies(predictor)
     (folder / "prompts").mkdir(parents=True, exist_ok=True)  # DVC expects it, timed or not
+    records: list[Timing] = []
     if config.traces.source == "model":
-        conditions, scored = _measured(config, predictor, traces, folder)
+        conditions, scored, records = _measured(config, predictor, traces, folder)
     else:
         by_name.pop("sv", None)  # it needs its models
         conditions, scored = estimate_bundle(config, output, predictor, by_name, traces)
@@ -42,6 +45,25 @@ def evaluate_bundle(config: Config, output: Path, folder: Path, bundle: Path | N
     requests = [_describe(each, predictor.bundle.manifest.method) for each in scored]
     write_json(folder / REQUESTS, {"format_version": 1, "requests": requests})
     _write_metrics(config, folder, conditions, scored, by_name)
+    _judge_outliers(records, folder)
+
+
+def _judge_outliers(records: list[Timing], folder: Path) -> None:
+    """Only once all is measured and written."""
+    for method in records[0]["methods"] if records else ():
+        runs = [record["methods"][method] for record in records]
+        gap, worst = max((it["methods"][method]["largest_logit_gap"], it["id"]) for it in records)
+        if fault := outlier_fault(
+            max(record["logit_margin"] for record in records),
+            gap,
+            sum(run["outliers"] for run in runs),
+            sum(len(run["token_ids"]) for run in runs),
+        ):
+            raise HVDError(
+                f"{method} {fault}, at worst on the prompt {worst}. The figures are in {folder}; "
+                "raise evaluate.logit_margin to accept them, or try target.dtype=float32 and "
+                "report a bug if it stays."
+            )
 
 
 def evaluate_untrained(config: Config, output: Path, folder: Path, cause: str) -> None:
@@ -70,7 +92,7 @@ def _write_metrics(
 
 def _measured(
     config: Config, predictor: Predictor, traces: list[Trace], folder: Path
-) -> tuple[Metrics, list[Scored]]:
+) -> tuple[Metrics, list[Scored], list[Timing]]:
     samples = sample_traces(traces, "test", config.evaluate.prompts_per_workload)
     timer = Timer(config, predictor, folder / "prompts")
 
@@ -88,12 +110,16 @@ def _measured(
         "machine": machine(config.target.device),
         "timings_reliable": disturbed <= _TOLERATED_DISTURBED * len(records),
         **{key: max(it[key] for it in records) for key in ("logit_margin", "largest_logit_gap")},
+        "outlier_prompts": [
+            it["id"] for it in records if any(run["outliers"] for run in it["methods"].values())
+        ],
     }
     if config.evaluate.without_template:
         bare = timed(without_template(config, samples))
+        records += [each.record for each in bare if each.record]
         conditions["without_template"] = summarise(bare, policies(predictor))["methods"]
     timer.remove_stale_records()
-    return conditions, scored
+    return conditions, scored, records
 
 
 def _tally(run: Timing) -> Tally:

@@ -63,8 +63,10 @@ def _along(
             session.read({0: session.catch_up(0, prompt + output[:first], guesses)})[0].softmax(1)
             for session in sessions
         )
-        tokens = best_tokens(drafted)
-        rows.append(np.vstack([agreement(drafted, companion, tokens), np.equal(tokens, part)]))
+        tokens = best_tokens(drafted).tolist()
+        rows.append(
+            np.vstack([agreement(drafted, companion, tokens).cpu(), np.equal(tokens, part)])
+        )
     return rows
 
 

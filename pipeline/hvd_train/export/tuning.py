@@ -3,20 +3,23 @@
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
 from hvd.allocation.costs import PassCosts
+from hvd.base.settings import DraftSettings
 from hvd.bundle.predictor import Predictor
 from hvd.bundle.warm_cache import WarmCache
 from hvd.cache.suffix_cache import SuffixCache
+from hvd.drafters.kinds import find_drafter
+from hvd.engine.loading import load_runtime
 from hvd.engine.methods import make_policy
-from hvd.engine.runtime import Runtime
 from hvd.targets.interface import Drafts
 from hvd.targets.model import Model
 from hvd_train.common.config import ASSUMED_COSTS, Config
 from hvd_train.common.corpus import Trace, read_predictions, sample_tokens
 from hvd_train.common.target import stock_model, target_tokenizer
 from hvd_train.simulation.cycles import Simulator, Tally
-from hvd_train.simulation.drafts import fixed_recycling, recorded_fallback
+from hvd_train.simulation.drafts import Fallback, fixed_recycling, recorded_fallback
 
 THRESHOLDS = (0, 0.25, 0.5, 0.75, 1, 1.25, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 12, 16)
 HYBRIDS = ("frequency_hybrid", "hvd")
@@ -24,14 +27,21 @@ HYBRIDS = ("frequency_hybrid", "hvd")
 ASSUMED_DRAFT_TOKENS = 63  # Token Recycling's tree, to suit the assumed costs
 
 
+class Speedups(NamedTuple):
+    """Over greedy."""
+
+    by_threshold: dict[str, dict[float, float]]  # of each hybrid
+    of_tree: float
+    drafter: DraftSettings | None  # with which they hold, if those are not the bundle's own
+
+
 def simulated_speedups(
     config: Config, predictor: Predictor, traces: list[Trace], output: Path
-) -> tuple[dict[str, dict[float, float]], float]:
-    """Over greedy: that of each hybrid by threshold, and that of hvd_tree."""
+) -> Speedups:
     samples = [pair[0] for pair in sample_tokens(traces, "validation", config.export.tuning_tokens)]
-    simulator = assumed_simulator(config, predictor)
+    simulator, drafter = assumed_simulator(config, predictor), None
     if config.traces.source == "model":
-        simulator = _with_model(simulator, config, predictor, samples, output)
+        simulator, drafter = _with_model(simulator, config, predictor, samples, output)
     thresholds = sorted({*map(float, THRESHOLDS), config.train.threshold})
     keys = [*product(HYBRIDS, thresholds), ("greedy", None), ("hvd_tree", None)]
     policies = {(method, at): make_policy(method, predictor, at) for method, at in keys}
@@ -39,7 +49,7 @@ def simulated_speedups(
     costs = {key: Tally.total(each).cost for key, each in simulator.run(policies, samples).items()}
     greedy = costs["greedy", None]
     curves = {method: {at: greedy / costs[method, at] for at in thresholds} for method in HYBRIDS}
-    return curves, greedy / costs["hvd_tree", None]
+    return Speedups(curves, greedy / costs["hvd_tree", None], drafter)
 
 
 def assumed_simulator(
@@ -56,17 +66,36 @@ def assumed_simulator(
 
 def _with_model(
     assumed: Simulator, config: Config, predictor: Predictor, samples: list[Trace], output: Path
-) -> Simulator:
+) -> tuple[Simulator, DraftSettings | None]:
     model = Model(stock_model(config.target))
     if model.target.drafts == Drafts.NONE:
-        return assumed
-    runtime, given = Runtime(model, target_tokenizer(config.target), predictor), config.export.costs
+        return assumed, None
+    runtime, given = (
+        load_runtime(model, target_tokenizer(config.target), predictor),
+        config.export.costs,
+    )
     fallback = recorded_fallback(model, runtime.fallback, assumed.successors, samples)
-    return replace(
+    chosen = None
+    for settings in find_drafter(predictor.bundle.drafter()).alternatives():
+        drafter = find_drafter(settings).load(model, runtime.tokenizer)
+        other = recorded_fallback(model, drafter, assumed.successors, samples)
+        if _accepted(other, samples) > _accepted(fallback, samples):
+            fallback, chosen = other, settings
+    simulator = replace(
         assumed,
         costs=assumed.costs if given else runtime.costs,
         fallback=fallback._replace(cost=given.drafter) if given else fallback,
         predictions=read_predictions(output, samples),
         branches=model.target.drafts == Drafts.TREES,
         in_seconds=not given,
+    )
+    return simulator, chosen
+
+
+def _accepted(fallback: Fallback, samples: list[Trace]) -> int:
+    """Summed over a draft at every position."""
+    return sum(
+        len(fallback.tree_at(trace, at, 0).path_along(trace.output[at:])) - 1
+        for trace in samples
+        for at in range(len(trace.output))
     )

@@ -44,7 +44,15 @@ def export_bundle(config: Config, output: Path, folder: Path) -> None:
     """It is written untuned first, so that tuning runs on the bundle as a decoder will load it."""
     traces = read_traces(output)
     manifest = _write_untuned(config, output, folder, traces)
-    speedups, tree_speedup = simulated_speedups(config, Predictor.load(folder), traces, output)
+    predictor, drafter = Predictor.load(folder), manifest.drafter
+    speedups, tree_speedup, better = simulated_speedups(config, predictor, traces, output)
+    if better:
+        changed = {
+            key: value for key, value in better if key != "model" and value != getattr(drafter, key)
+        }
+        drafter = drafter.model_copy(update=changed)
+        named = ", ".join(f"drafter.{key}={value}" for key, value in changed.items())
+        note(f"export: the drafter is right more often with {named}, which the bundle now holds")
     best = {method: max(curve, key=curve.__getitem__) for method, curve in speedups.items()}
     trees_win = tree_speedup > speedups["hvd"][best["hvd"]]
     if config.drafter.model and config.traces.source != "model":
@@ -52,6 +60,7 @@ def export_bundle(config: Config, output: Path, folder: Path) -> None:
         note("export: the drafter cannot run without weights, so train.threshold stands untuned")
     tuned = {
         "method": "hvd_tree" if trees_win else "hvd",
+        "drafter": drafter,
         "threshold": best["hvd"],
         "frequency_threshold": best["frequency_hybrid"],
         "sv": config.export.sv and profile_companion(config, config.export.sv, traces),

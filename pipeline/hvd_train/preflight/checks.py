@@ -6,22 +6,34 @@ from contextlib import suppress
 from functools import partial
 
 from hvd.base.errors import HVDError
+from hvd.base.machine import free_bytes, pick_device
 from hvd.base.settings import DraftSettings
 from hvd.drafters.kinds import find_drafter
-from hvd.targets.loading import check_local_weights, load_config, pick_device
+from hvd.targets.loading import check_local_weights
 from hvd_train.common.config import Config, TargetConfig
-from hvd_train.common.footprint import GB, Footprint, free_bytes
+from hvd_train.common.footprint import GB, Footprint
 from hvd_train.common.target import target_config, target_tokenizer
-from hvd_train.workloads.reading import check_reachable
+from hvd_train.prompts.turns import TurnEncoder
+from hvd_train.workloads.conversation import BadRow
+from hvd_train.workloads.reading import check_reachable, read_workload
 
 _PARALLEL_CHECKS = 8  # they mostly wait for the hub
+_ROWS_TRIED = 200  # of a dataset on the hub
 
 
-def preflight(config: Config, needs_hub_data: bool, needs_weights: bool) -> None:
-    """Once the prompts are written, a run no longer depends on the hub's datasets."""
+def preflight(
+    config: Config, needs_hub_data: bool, needs_weights: bool, reads_own_files: bool = False
+) -> None:
+    """Once the prompts are written, a run no longer depends on the hub's datasets.
+
+    A user's own files are read by the first stage anyway, and some can only be read whole.
+    """
     problems = _model_problems(config, needs_weights and config.traces.source == "model")
+    can_encode = needs_hub_data and not _problems(partial(TurnEncoder.for_target, config))
     checks = {
-        name: partial(check_reachable, workload, config.prompts.root)
+        name: partial(
+            _check_workload, config, name, can_encode and bool(workload.dataset or reads_own_files)
+        )
         for name, workload in config.prompts.workloads.items()
         if needs_hub_data or workload.path
     }
@@ -33,6 +45,25 @@ def preflight(config: Config, needs_hub_data: bool, needs_weights: bool) -> None
         raise HVDError(f"{len(problems)} problems: {listed}")
     if problems:
         raise HVDError(problems[0])
+
+
+def _check_workload(config: Config, name: str, encodes: bool) -> None:
+    """If it `encodes`, one of its first rows must give a prompt."""
+    workload, root = config.prompts.workloads[name], config.prompts.root
+    check_reachable(workload, root)
+    if not encodes:
+        return
+    encoder, causes = TurnEncoder.for_target(config), []
+    most = None if workload.path else _ROWS_TRIED
+    for row in read_workload(workload, root, most, is_logged=config.is_logged):
+        turns, cause = ([], row.reason) if isinstance(row, BadRow) else encoder.encode(row)
+        if turns:
+            return
+        causes.append(f"{row.source}: {cause}")
+    raise HVDError(
+        f"none of its first {len(causes)} rows gives a prompt ({''.join(causes[:1]) or 'empty'}); "
+        "correct it, or remove it from prompts.workloads."
+    )
 
 
 def _problems(check: Callable[[], object]) -> list[str]:
@@ -48,7 +79,8 @@ def _model_problems(config: Config, needs_weights: bool) -> list[str]:
     problems = _problems(partial(target_config, target))
     problems = problems or _problems(partial(target_tokenizer, target))
     has_target = not problems
-    problems += _problems(partial(pick_device, target.device))
+    if needs_weights or target.device != "auto":
+        problems += _problems(partial(pick_device, target.device))
     if needs_weights and not problems:
         problems += _problems(partial(_check_fit, config))
         problems += _problems(partial(check_local_weights, target.model))
@@ -75,12 +107,13 @@ def drafter_bytes(config: Config, target: Footprint) -> int:
 
 def _check_fit(config: Config) -> None:
     target, device = config.target, pick_device(config.target.device)
-    size = Footprint.of(load_config(target.model, target.revision), target.dtype)
-    tokens = config.traces.max_new_tokens + (config.prompts.max_tokens or 0)
-    needed = size.bytes_needed(device, tokens) + drafter_bytes(config, size)
+    size = Footprint.of_target(target)
+    prompt, output = config.prompts.max_tokens or 0, config.traces.max_new_tokens
+    needed = size.model_bytes(device) + size.batch_bytes(device, 1, prompt, output)
+    needed += drafter_bytes(config, size)
     if needed > (free := free_bytes(device)):
         raise HVDError(
-            f"{target.model} does not fit: in {target.dtype} with {tokens} tokens it needs about "
-            f"{needed / GB:.1f} GB, and {device} has {free / GB:.1f} GB free; use a larger "
-            "device, a smaller target.dtype, or fewer tokens."
+            f"{target.model} does not fit: in {target.dtype} with {prompt + output} tokens it "
+            f"needs about {needed / GB:.1f} GB, and {device} has {free / GB:.1f} GB free; use "
+            "a larger device, a smaller target.dtype, or fewer tokens."
         )

@@ -11,12 +11,15 @@ from typing import Self
 import torch
 from rich.console import Console
 
+from hvd.allocation.measured_costs import LONGEST_TIMED_SPAN, TIMED_SHARE
 from hvd.base.errors import HVDError, printable
+from hvd.base.machine import free_bytes, pick_device
 from hvd.targets.lean.linear import side_by_side
-from hvd.targets.loading import DTYPES, load_config, pick_device
+from hvd.targets.loading import DTYPES, context_limit
 from hvd_train.common.config import SPLITS, Config
 from hvd_train.common.footprint import GB, Footprint
-from hvd_train.evaluate.summary import plain_table
+from hvd_train.common.progress import listed, plain_table
+from hvd_train.common.target import target_config
 from hvd_train.preflight.checks import drafter_bytes
 from hvd_train.prompts.turns import TurnEncoder
 from hvd_train.prompts.write import prompt_limit
@@ -44,7 +47,7 @@ class Speed:
         size = 4096 if device.type == "cuda" else 512
         square = torch.ones(size, size, device=device, dtype=dtype)
         multiply = side_by_side([square])
-        long = torch.ones(64 * 2**20, device=device)
+        long = torch.ones(min(64 * 2**20, free_bytes(device) // 16), device=device)
         return cls(
             _EFFICIENCY * 2 * size**3 / _seconds(lambda: multiply(square)[0, 0]),
             _EFFICIENCY * long.nbytes / _seconds(long.sum),
@@ -65,25 +68,34 @@ class Data:
     requests: float
     timed: float  # of the requests, those that evaluation decodes
     prompt_tokens: float  # on average
+    longest_prompt: int
+    unreadable: list[str]  # workloads whose size is assumed
 
     @classmethod
     def sample(cls, config: Config) -> Self:
-        encoder = TurnEncoder.for_target(config)
+        encoder, caps = TurnEncoder.for_target(config), config.prompts.per_workload
         requests = timed = tokens = 0.0
-        for name in config.prompts.workloads:
-            count, length = _workload_size(config, name, encoder)
-            tests = config.prompts.per_workload.get("test", count * config.prompts.test_share)
-            requests, tokens = requests + count, tokens + count * length
+        longest, unreadable = 0, []
+        for name, workload in config.prompts.workloads.items():
+            most = sum(caps.values()) if len(caps) == len(SPLITS) else workload.limit
+            count, lengths = _workload_size(config, name, most, encoder)
+            if not lengths:
+                unreadable.append(name)
+                count, lengths = most or _ASSUMED_ROWS, [min(_ASSUMED_PROMPT, prompt_limit(config))]
+            requests, tokens = requests + count, tokens + count * statistics.mean(lengths)
+            longest = max(longest, *lengths)
             if name not in config.prompts.train_only:
+                tests = caps.get("test", count * config.prompts.test_share)
                 timed += min(tests, count, config.evaluate.prompts_per_workload)
-        return cls(requests, timed, tokens / max(1, requests))
+        return cls(requests, timed, tokens / max(1, requests), longest, unreadable)
 
 
-def _workload_size(config: Config, name: str, encoder: TurnEncoder) -> tuple[float, float]:
-    """Its requests, and their mean length. A local one is counted; of the hub's, a few are read."""
-    workload, caps = config.prompts.workloads[name], config.prompts.per_workload
-    most = sum(caps.values()) if len(caps) == len(SPLITS) else workload.limit
-    with suppress(HVDError):
+def _workload_size(
+    config: Config, name: str, most: int | None, encoder: TurnEncoder
+) -> tuple[float, list[int]]:
+    """Its requests, and the lengths of some. Local rows are counted; of the hub's, few are read."""
+    workload = config.prompts.workloads[name]
+    with suppress(HVDError):  # the preflight names the cause
         rows = (
             row
             for row in islice(read_workload(workload, config.prompts.root), most)
@@ -93,27 +105,60 @@ def _workload_size(config: Config, name: str, encoder: TurnEncoder) -> tuple[flo
         turns = [turn for row in sample for turn in encoder.encode(row)[0]]
         is_local = workload.path or workload.builtin
         count = len(sample) + sum(1 for _ in rows) if is_local else most or _ASSUMED_ROWS
-        if turns:
-            length = statistics.mean(turn.shared_prefix + len(turn.prompt_ids) for turn in turns)
-            return count * len(turns) / len(sample), length
-    return most or _ASSUMED_ROWS, min(_ASSUMED_PROMPT, prompt_limit(config))
+        lengths = [turn.shared_prefix + len(turn.prompt_ids) for turn in turns]
+        return count * len(turns) / max(1, len(sample)), lengths
+    return 0, []
 
 
 @dataclass(frozen=True)
 class Estimate:
     seconds: float
-    memory: float
+    memory: float  # of the host
     disk: float
+    on_device: float = 0  # the memory of the target's device, which may be the host's
+
+
+@dataclass(frozen=True)
+class DeviceMemory:
+    """The most that each use of the target takes."""
+
+    rows: int  # in a batch of traces, for prompts of the mean length
+    traces: float
+    decoding: float
+    checking: float
+
+    @classmethod
+    def plan(cls, config: Config, data: Data, size: Footprint, device: torch.device) -> Self:
+        model, output = size.model_bytes(device), config.traces.max_new_tokens
+        free, longest = free_bytes(device) - model, data.longest_prompt
+
+        def rows(prompt: int) -> int:
+            most = min(data.requests, config.traces.batch_tokens // (prompt + output))
+            return size.rows_that_fit(device, free, int(most), prompt, output)
+
+        prompts = int(data.prompt_tokens), longest
+        batch = max(size.batch_bytes(device, rows(prompt), prompt, output) for prompt in prompts)
+        one, timing = size.batch_bytes(device, 1, longest, output), 0.0
+        if device.type != "cpu":
+            span = min(LONGEST_TIMED_SPAN, context_limit(target_config(config.target)))
+            timing = min(span * size.kv_bytes_per_token, TIMED_SHARE * free)
+        # The stock model checks a whole output in one pass.
+        numbers = (longest + output) * size.activations + output * size.vocabulary
+        loaded = model + drafter_bytes(config, size)
+        checking = max(timing, one + numbers * size.bytes_per_number)
+        return cls(rows(prompts[0]), model + batch, loaded + max(timing, one), loaded + checking)
 
 
 def estimate_stages(
-    config: Config, data: Data, size: Footprint, speed: Speed, output_tokens: int
+    config: Config,
+    data: Data,
+    size: Footprint,
+    speed: Speed,
+    memory: DeviceMemory,
+    output_tokens: int,
 ) -> dict[str, Estimate]:
-    device, has_model = pick_device(config.target.device), config.traces.source == "model"
+    has_model = config.traces.source == "model"
     length, states = data.prompt_tokens + output_tokens, data.requests * output_tokens
-    longest = data.prompt_tokens + config.traces.max_new_tokens
-    drafter = drafter_bytes(config, size)
-    decoder = has_model * (size.bytes_needed(device, int(longest)) + drafter)
 
     def compute(tokens: float) -> float:
         return has_model * 2 * size.parameters * tokens / speed.operations_per_s
@@ -123,14 +168,14 @@ def estimate_stages(
         step = max(has_model * read / speed.bytes_per_s, compute(1))
         return requests * (compute(data.prompt_tokens) + output_tokens * step)
 
-    batch = max(1, config.traces.batch_tokens // longest)
     prompt_tokens = data.requests * data.prompt_tokens
     stages = {
         "prompts": Estimate(prompt_tokens / _TOKENISED_PER_S, 8 * prompt_tokens, 2 * prompt_tokens),
         "traces": Estimate(
-            generate(data.requests, batch),
-            has_model * size.bytes_needed(device, int(batch * longest)),
+            generate(data.requests, memory.rows),
+            0,
             (50 if has_model else 2) * states,
+            memory.traces,
         ),
     }
     if head := config.drafter.train:
@@ -139,8 +184,12 @@ def estimate_stages(
         features = 6 * size.hidden_size * tokens
         passes = 1 if features <= head.feature_cache_gb * GB else head.epochs
         learning = 6 * weights * head.steps_ahead * head.epochs * states / speed.operations_per_s
-        memory = decoder + 16 * weights + min(features, head.feature_cache_gb * GB)
-        stages["drafter"] = Estimate(passes * compute(tokens) + learning, memory, 12 * weights)
+        stages["drafter"] = Estimate(
+            passes * compute(tokens) + learning,
+            min(features, head.feature_cache_gb * GB),
+            12 * weights,
+            memory.decoding + 16 * weights,
+        )
     network = config.train.hidden_layers * config.train.hidden_size**2
     cached = min(states, config.cache.max_tokens)
     tuning = min(states, config.export.tuning_tokens) * length / output_tokens
@@ -152,26 +201,33 @@ def estimate_stages(
             300 * min(states, 2**19),
             16 * network,
         ),
-        "export": Estimate(compute(tuning), decoder, 4 * cached + 8 * network),
+        "export": Estimate(compute(tuning), 0, 4 * cached + 8 * network, memory.decoding),
         "evaluate": Estimate(
             _GREEDY_RUNS * generate(data.timed, 1) + checks,
-            decoder,
+            0,
             80 * data.timed * output_tokens,
+            memory.checking,
         ),
     }
 
 
 def print_dry_run(config: Config) -> None:
-    target, device = config.target, pick_device(config.target.device)
-    size = Footprint.of(load_config(target.model, target.revision), target.dtype)
+    target, has_model = config.target, config.traces.source == "model"
+    device, size = pick_device(target.device if has_model else "cpu"), Footprint.of_target(target)
     speed, data = Speed.measure(device, DTYPES[target.dtype]), Data.sample(config)
+    memory = (
+        DeviceMemory.plan(config, data, size, device) if has_model else DeviceMemory(1, 0, 0, 0)
+    )
     lengths = min(TYPICAL_OUTPUT, config.traces.max_new_tokens), config.traces.max_new_tokens
-    typical, longest = (estimate_stages(config, data, size, speed, length) for length in lengths)
+    typical, longest = (estimate_stages(config, data, size, speed, memory, n) for n in lengths)
 
-    table = plain_table(["stage", "time", "time at most", "memory", "disk"])
+    memories = ["memory"] if device.type == "cpu" else ["GPU memory", "host memory"]
+    table = plain_table(["stage", "time", "time at most", *memories, "disk"])
     for stage, most in longest.items():
-        sizes = (f"{(most.memory + _BASE_MEMORY) / GB:.1f} GB", f"{most.disk / 2**20:.1f} MB")
-        table.add_row(stage, _duration(typical[stage].seconds), _duration(most.seconds), *sizes)
+        parts = [most.on_device, most.memory + _BASE_MEMORY]
+        sizes = map(_size, [sum(parts)] if device.type == "cpu" else parts)
+        times = _duration(typical[stage].seconds), _duration(most.seconds)
+        table.add_row(stage, *times, *sizes, f"{most.disk / 2**20:.1f} MB")
     totals = (sum(stage.seconds for stage in stages.values()) for stages in (typical, longest))
     table.add_row("total", *map(_duration, totals))
     console = Console(markup=False, highlight=False, soft_wrap=True)
@@ -182,8 +238,15 @@ def print_dry_run(config: Config) -> None:
     console.print(table)
     console.print(
         f"The time is for outputs of {lengths[0]} tokens; the other columns, for {lengths[1]}. "
-        "They assume one device, and leave out downloads and loading."
+        "They assume one device, and leave out downloads, loading and the driver's own memory."
     )
+    if data.unreadable:
+        names = printable(listed(data.unreadable))
+        console.print(f"The sizes of these workloads are guessed, as they cannot be read: {names}.")
+
+
+def _size(count: float) -> str:
+    return f"{count / GB:.1f} GB" if count >= GB else f"{count / 2**20:.1f} MB"
 
 
 def _duration(seconds: float) -> str:

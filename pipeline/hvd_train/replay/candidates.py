@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from hvd.base.settings import LARGEST_TREE
+from hvd.base.constants import LARGEST_TREE
 from hvd.cache.automaton import Ints
 from hvd.cache.candidates import CANDIDATE_FEATURES
 from hvd.cache.features import Floats, TokenClasses

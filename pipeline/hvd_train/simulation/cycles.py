@@ -5,7 +5,6 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple, dataclass, field, replace
-from functools import partial
 from typing import Self, TypeVar
 
 from hvd.allocation.context import DraftContext, LearnedState
@@ -79,6 +78,7 @@ class Simulator:
             tally.cost += fallback.cost
             return {0: fallback.tree_at(trace, tally.tokens, context.root)}, fallback.cost
 
+        known = known if policy.reads_predictions else None
         asks = policy.drafter == "fallback" or (policy.drafter == "model" and fallback.is_model)
         while (at := tally.tokens) < len(output):
             if self.served_tokens is not None:
@@ -92,7 +92,7 @@ class Simulator:
             tally.cost += float(self.costs.of_pass(len(tree), context.length, pairs))
             sources.update(map(tree.source_of, path[1:]))
             context.commit(output[at : tally.tokens])
-            policy.learn(context, tree, path, partial(_on_path, known, at, path, len(tree)))
+            policy.learn(context, tree, path, _on_path(known, at, path, len(tree)))
         tally.cost += self.in_seconds * (time.perf_counter() - started)
         return replace(tally, **{source: sources[source] for source in DRAFT_SOURCES})
 

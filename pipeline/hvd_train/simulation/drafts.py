@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 import torch
 
-from hvd.base.settings import LONGEST_DRAFT
+from hvd.base.constants import LONGEST_DRAFT
 from hvd.base.tree import Tree
 from hvd.cache.successors import Successors
 from hvd.drafters.interface import Drafter
 from hvd.drafters.recycling import TokenRecycling
+from hvd.native.logits import top_tokens
 from hvd.requests.request import Request
 from hvd.requests.rules import Rules
 from hvd.targets.interface import Block, Scores
@@ -69,13 +70,15 @@ def _proposals(
     for first in range(0, len(output), _TOKENS_PER_PASS):
         part = output[first : first + _TOKENS_PER_PASS]
         logits, hidden = session.verify({0: Block(unseen, Tree.chain(tokens[-1], part[:-1]))})[0]
-        hidden_row = 0
+        hidden_row, top = 0, top_tokens(logits) if drafter.reads_predictions else None
         for row, token in enumerate(part):
             started = time.perf_counter()
             yield drafting.propose({0: request})[0], time.perf_counter() - started
             block = Block(unseen, Tree.chain(tokens[-1]))
             tapped = None if hidden is None else hidden[hidden_row : hidden_row + len(block)]
-            drafting.observe(0, block, Scores(logits[row : row + 1], tapped), [0])
+            drafting.observe(
+                0, block, Scores(logits[row : row + 1], tapped), [0], top and top.rows([row])
+            )
             hidden_row, unseen = hidden_row + len(block), []
             tokens.append(token)
         session.keep(0, range(len(part)))

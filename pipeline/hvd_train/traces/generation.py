@@ -4,15 +4,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
+import numpy as np
 
 from hvd.allocation.policy import Policy
-from hvd.base.errors import HVDError, is_out_of_memory
+from hvd.base.errors import is_out_of_memory
+from hvd.base.machine import free_bytes
 from hvd.engine.loop import Engine
 from hvd.engine.runtime import Runtime
-from hvd.native.logits import top_tokens
+from hvd.native.logits import Predictions
 from hvd.requests.request import Request
-from hvd.targets.model import Model
+from hvd_train.common.footprint import Footprint
 from hvd_train.common.progress import note
 
 
@@ -36,45 +37,60 @@ def batches(lengths: Sequence[int], batch_tokens: int) -> Iterator[slice]:
 
 
 class BatchGenerator:
-    """When memory runs out, it halves its token budget for good."""
+    """Takes as many rows as the free memory holds. Should it run out anyway, it takes fewer."""
 
-    def __init__(self, model: Model, max_new_tokens: int, batch_tokens: int) -> None:
-        self._model = model
+    def __init__(self, runtime: Runtime, max_new_tokens: int, batch_tokens: int) -> None:
+        self._runtime, self._model = runtime, runtime.model
+        self._size = Footprint.of(runtime.model.config, runtime.model.dtype, parameters=0)
         self._max_new_tokens = max_new_tokens
-        self.batch_tokens = batch_tokens
+        self._batch_tokens = batch_tokens
 
-    def __call__(self, prompts: Sequence[list[int]]) -> list[Generated]:
-        """`prompts` ascend in length."""
-        longest = len(prompts[-1]) + self._max_new_tokens
-        while True:
-            rows = max(1, min(len(prompts), self.batch_tokens // longest))
+    def __call__(self, prompts: Sequence[list[int]]) -> list[Generated | None]:
+        """None for those that are left once a single row runs out of memory."""
+        requests = [
+            Request(list(ids), self._model.rules_for(ids, self._max_new_tokens)) for ids in prompts
+        ]
+        tops: dict[Request, list[Predictions]] = {request: [] for request in requests}
+        while left := [request for request in requests if not request.finish_reason]:
+            rows = self.plan_rows(len(left), max(map(len, prompts)))
             try:
-                return generate_batch(self._model, prompts, self._max_new_tokens, rows)
+                self._generate(left, rows, tops)
             except (MemoryError, RuntimeError) as error:
                 if not is_out_of_memory(error):
                     raise
                 if rows == 1:
-                    raise HVDError(
-                        f"Out of memory on one prompt of {len(prompts[-1])} tokens; lower "
-                        "prompts.max_tokens or traces.max_new_tokens."
-                    ) from None
-                self.batch_tokens = rows * longest // 2
-                note(f"traces: out of memory; going on with {self.batch_tokens} tokens a batch")
+                    break
+                self._batch_tokens = rows // 2 * (max(map(len, prompts)) + self._max_new_tokens)
+                note(f"traces: out of memory; going on with {self._batch_tokens} tokens a batch")
+                for request, prompt in zip(requests, prompts, strict=True):
+                    request.tokens[len(prompt) :] = request.output  # without the failed step's
+        return [_generated(request, top) for request, top in tops.items()]
+
+    def plan_rows(self, prompts: int, longest_prompt: int) -> int:
+        self._model.release()
+        device, output = self._model.target.device, self._max_new_tokens
+        most = min(prompts, self._batch_tokens // (longest_prompt + output))
+        return self._size.rows_that_fit(device, free_bytes(device), most, longest_prompt, output)
+
+    def open_engine(self, rows: int) -> Engine:
+        """There are no drafts: nothing can tell yet which would pay."""
+        policy, tenant = Policy(reads_predictions=True), self._runtime.new_tenant(learns=False)
+        return Engine(self._runtime, policy, tenant, rows, output_room=self._max_new_tokens)
+
+    def _generate(
+        self, requests: list[Request], rows: int, tops: dict[Request, list[Predictions]]
+    ) -> None:
+        """A request goes on from the tokens that it has."""
+        engine = self.open_engine(rows)
+        engine.add(*requests)
+        while stepped := engine.step():
+            for request, predictions in stepped.items():
+                assert predictions
+                tops[request].append(predictions)
 
 
-def generate_batch(
-    model: Model, prompts: Sequence[list[int]], max_new_tokens: int, rows: int
-) -> list[Generated]:
-    """`rows` of them at a time. There are no drafts: nothing can tell yet which would pay."""
-    runtime = Runtime(model)
-    engine = Engine(runtime, Policy(), runtime.new_tenant(learns=False), rows)
-    requests = [Request(list(ids), model.rules_for(ids, max_new_tokens)) for ids in prompts]
-    tops: dict[Request, list[Any]] = {request: [] for request in requests}
-    engine.add(*requests)
-    while logits := engine.step():
-        for request, *top in zip(logits, *top_tokens(torch.cat([*logits.values()])), strict=True):
-            tops[request].append(top)
-    return [
-        Generated(request.output, request.finish_reason, *map(list, zip(*top, strict=True)))
-        for request, top in tops.items()
-    ]
+def _generated(request: Request, top: list[Predictions]) -> Generated | None:
+    if not request.finish_reason:
+        return None
+    ids, probabilities = (list(np.concatenate(part)) for part in zip(*top, strict=True))
+    return Generated(request.output, request.finish_reason, ids, probabilities)

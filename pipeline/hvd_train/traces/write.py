@@ -11,6 +11,7 @@ from pathlib import Path
 from hvd.base.errors import HVDError
 from hvd.base.files import digest
 from hvd.cache.automaton import Ints
+from hvd.engine.loading import load_runtime
 from hvd.targets.model import Model
 from hvd_train.common.config import Config
 from hvd_train.common.corpus import PromptRow, whole_prompts
@@ -99,14 +100,21 @@ def _generate(config: Config, prompts: Prompts, store: TraceStore, advance: Adva
         for batch in batches(lengths, _BATCHES_PER_SHARD * config.traces.batch_tokens)
     )
     wants_gpu = config.target.device != "cpu"
-    for traces in run_tasks(partial(_make_generator, config), tasks, config.ray, wants_gpu):
-        store.add(traces)
-        advance(len(traces))
+    for results in run_tasks(partial(_make_generator, config), tasks, config.ray, wants_gpu):
+        if traces := {key: trace for key, trace in results.items() if trace}:
+            store.add(traces)
+            advance(len(traces))
+        if failed := results.keys() - traces.keys():
+            raise HVDError(
+                f"Out of memory on one prompt of {min(len(prompts[key]) for key in failed)} "
+                "tokens; lower prompts.max_tokens or traces.max_new_tokens, or free the device "
+                "and run again to go on."
+            )
 
 
-def _make_generator(config: Config) -> Callable[[Prompts], dict[str, Generated]]:
-    model = Model(stock_model(config.target))
-    generate = BatchGenerator(model, config.traces.max_new_tokens, config.traces.batch_tokens)
+def _make_generator(config: Config) -> Callable[[Prompts], dict[str, Generated | None]]:
+    runtime = load_runtime(Model(stock_model(config.target)))
+    generate = BatchGenerator(runtime, config.traces.max_new_tokens, config.traces.batch_tokens)
     return lambda prompts: dict(
         zip(prompts, generate([prompt.tolist() for prompt in prompts.values()]), strict=True)
     )

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torchmetrics.functional.classification import binary_average_precision
 
 from hvd.cache.features import COLUMN
 from hvd_train.training.dataset import States
@@ -46,6 +45,9 @@ def selection(selected: Any, pays: Any) -> dict[str, float | None]:
 def average_precision(ranking: Tensor, pays: Tensor) -> float:
     if not pays.any():
         return 0.0
+    # It takes longer to import than most stages take to find that they are up to date.
+    from torchmetrics.functional.classification import binary_average_precision
+
     # Outside [0, 1], torchmetrics applies a sigmoid, which would tie all long drafts.
     shifted = ranking.double() - ranking.min()
     return float(binary_average_precision(shifted / (shifted.max() + 1), pays))

@@ -11,7 +11,8 @@ from hvd.allocation.calibrator import SIGNAL
 from hvd.allocation.context import DraftContext, LearnedState
 from hvd.allocation.costs import PassCosts
 from hvd.allocation.measured_costs import pass_costs
-from hvd.base.settings import LARGEST_TREE, CacheSettings
+from hvd.base.constants import LARGEST_TREE
+from hvd.base.settings import CacheSettings
 from hvd.base.tree import Tree
 from hvd.bundle.mlp import run_network
 from hvd.cache.candidates import CANDIDATE_FEATURES

@@ -144,3 +144,22 @@ def test_a_shared_prefix_gives_what_indexing_the_whole_prompt_gives():
         np.testing.assert_equal(
             replayed(cache, prompt, output, prefix), replayed(cache, prompt, output)
         )
+
+
+def test_a_gradual_eviction_does_little_at_a_time_and_ends_in_the_same_index(monkeypatch):
+    rng, settings = random.Random(3), CacheSettings(max_tokens=40_000)
+    warm = [repetitive(rng, 100, 50) for _ in range(400)]
+    gradual, at_once = SuffixCache(settings, warm, is_gradual=True), SuffixCache(settings, warm)
+    added, add = [], gradual._add
+    monkeypatch.setattr(gradual, "_add", lambda *given: added.append(100) or add(*given))
+    for step in range(20):
+        output, before = repetitive(rng, 100, 50), sum(added)
+        for cache in (gradual, at_once):
+            with request(cache, [1]) as lookup:
+                lookup.extend(output)
+            cache.rebuild_some()
+        assert sum(added) - before <= 2600
+        assert sum(map(len, gradual.outputs)) <= 40_000
+        assert (gradual._next is not None) == (step < 12)
+    probe = [*warm[0], *warm[-1], *output]
+    np.testing.assert_equal(replayed(gradual, [1], probe), replayed(at_once, [1], probe))

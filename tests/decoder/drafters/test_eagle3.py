@@ -1,16 +1,18 @@
 import json
+import math
 import shutil
 
 import pytest
 import safetensors.torch
 import torch
 
-from heads import PROMPT, VECTORS, drafter_for, target
+from heads import PROMPT, VECTORS, drafted, drafter_for, target
 from hvd import Decoder, HVDError, Predictor
 from hvd.base.tree import Tree
 from hvd.bundle.warm_cache import WarmCache
-from hvd.drafters.eagle3.drafter import Eagle3Drafting
+from hvd.drafters.eagle3.drafter import HeadRows
 from hvd.requests.request import Request
+from hvd.requests.rules import Rules
 from hvd.targets.interface import Block
 from hvd.targets.masked import MaskedTarget
 from hvd.targets.model import Model
@@ -25,10 +27,10 @@ def first_draft(head, **settings):
     """The first-step logits, and the scores of a whole tree."""
     model = Model(target())
     drafter = drafter_for(model, head, **settings)
-    drafting, block = Eagle3Drafting(drafter), Block(PROMPT[:-1], Tree.chain(PROMPT[-1]))
+    drafting, block = HeadRows(drafter.head), Block(PROMPT[:-1], Tree.chain(PROMPT[-1]))
     drafting.observe(block, model.target.open(1, 32, drafter.taps).verify({0: block})[0], [0])
-    logits, states = drafting.catch_up([*PROMPT, 7])
-    return logits[0], torch.tensor(drafting.grow(logits, states, 9)[2])
+    logits, tree = drafted(drafter, drafting, [*PROMPT, 7])
+    return logits, torch.tensor(tree.chances).log()
 
 
 def cycles_of(decoder, prompt, most):
@@ -48,6 +50,8 @@ def rewritten(folder, config=lambda fields: fields, tensors=lambda found: found)
 
 
 def as_speculators(folder, extra=None, layer=None, **top):
+    top = {"norm_before_residual": False, **top}
+
     def config(fields):
         size = fields.pop("draft_vocab_size")
         nested = {"transformer_layer_config": {**fields, **(layer or {})}}
@@ -70,7 +74,7 @@ def test_every_round_matches_the_vectors(case, own_pass):
     drafter = drafter_for(model, VECTORS / case / "head")
     assert list(drafter.taps) == expected["hidden_state_indices"]
     session = (MaskedTarget(stock) if own_pass else model.target).open(1, 8, drafter.taps)
-    drafting, tree = Eagle3Drafting(drafter), None
+    drafting, tree = HeadRows(drafter.head), None
     for want in expected["rounds"]:
         new, path = want["new_ids"], want["path_in_previous_tree"]
         if path is None:
@@ -84,14 +88,14 @@ def test_every_round_matches_the_vectors(case, own_pass):
         features = scores.hidden[len(block.unseen) + path[-1]]
         assert features.tolist() == pytest.approx(want["last_features"], abs=2e-4, rel=0)
 
-        logits, states = drafting.catch_up([*want["context_ids"], want["root_token"]])
+        logits, tree = drafted(drafter, drafting, [*want["context_ids"], want["root_token"]])
         assert drafting.committed == want["draft_cache_length"]
-        assert logits[0].tolist() == pytest.approx(want["first_step_logits"], abs=2e-4, rel=0)
-        tokens, parents, sums = drafting.grow(logits, states, 99)
-        tree = Tree([want["root_token"], *tokens], [-1, *parents])
+        assert logits.tolist() == pytest.approx(want["first_step_logits"], abs=2e-4, rel=0)
         for field in ("tokens", "parents", "depths"):
             assert getattr(tree, field) == want["tree"][field]
-        assert [0, *sums] == pytest.approx(want["tree"]["scores"], abs=2e-4, rel=0)
+        assert list(map(math.log, tree.chances)) == pytest.approx(
+            want["tree"]["scores"], abs=2e-4, rel=0
+        )
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -117,27 +121,28 @@ def test_cache_cycles_cost_the_head_nothing_and_it_catches_up_exactly(monkeypatc
     lookup = decoder._tenant.cache.open([1])
     lookup.extend(expected[5:25])
     decoder._tenant.cache.close(lookup)
-    caught_up, catch_up = [], Eagle3Drafting.catch_up
+    caught_up, catch_up = [], HeadRows.catch_up
 
     def recorded(self, tokens):
-        logits, states = catch_up(self, tokens)
-        caught_up.append((list(tokens), logits))
-        return logits, states
+        state = catch_up(self, tokens)
+        caught_up.append((list(tokens), state, self.memory[:, :, : self.committed].clone()))
+        return state
 
-    monkeypatch.setattr(Eagle3Drafting, "catch_up", recorded)
+    monkeypatch.setattr(HeadRows, "catch_up", recorded)
     cycles = cycles_of(decoder, PROMPT, 60)
     assert [token for cycle in cycles for token in cycle.tokens] == expected
     sources = [cycle.source for cycle in cycles]
     assert len(caught_up) == sources.count("drafter")
     assert "cache" in sources[: len(sources) - sources[::-1].index("drafter")]
 
-    tokens, logits = caught_up[-1]
+    tokens, *kept = caught_up[-1]
     runtime, block = decoder._runtime, Block(tokens[:-2], Tree.chain(tokens[-2]))
     with torch.inference_mode():
-        fresh = Eagle3Drafting(runtime.fallback)
+        fresh = HeadRows(runtime.fallback.head)
         session = runtime.model.target.open(1, 8, runtime.fallback.taps)
         fresh.observe(block, session.verify({0: block})[0], [0])
-        torch.testing.assert_close(catch_up(fresh, tokens)[0], logits, atol=2e-4, rtol=0)
+        anew = [catch_up(fresh, tokens), fresh.memory[:, :, : fresh.committed]]
+        torch.testing.assert_close(anew, kept, atol=2e-4, rtol=0)
 
 
 def test_a_head_drafts_past_the_positions_that_it_declares(tmp_path):
@@ -222,12 +227,48 @@ def test_speculators_options_change_the_arithmetic(tmp_path, options, extra, cha
     [
         ({IDS: [1, 4, 8]}, {}, [1, 4, 8]),
         ({"eagle_config": {IDS: [1, 4, 8]}}, {}, [2, 5, 9]),
+        ({IDS: [1, 4, 8], "eagle_config": {IDS: [0, 1, 2]}}, {}, [1, 4, 8]),
+        ({"target_layer_ids": [1, 4, 8]}, {}, [2, 5, 9]),
+        ({"eagle_config": {"layer_ids": [1, 4, 8]}}, {}, [1, 4, 8]),
         ({IDS: [1, 4, 8]}, {"target_layers": [0, 3, 6]}, [0, 3, 6]),
     ],
 )
-def test_both_conventions_for_the_layers(tmp_path, fields, settings, layers):
+def test_every_convention_for_the_layers(tmp_path, fields, settings, layers):
     head = rewritten(tmp_path, lambda config: {**config, **fields})
     assert drafter_for(Model(target()), head, **settings).taps == layers
+
+
+def test_the_speculators_layout_normalises_before_the_residual_unless_it_says_otherwise(tmp_path):
+    expected = first_draft(head := as_speculators(tmp_path, norm_before_residual=True))
+    fields = json.loads((head / "config.json").read_text())
+    del fields["norm_before_residual"]
+    (head / "config.json").write_text(json.dumps(fields))
+    torch.testing.assert_close(first_draft(head), expected)
+
+
+@torch.inference_mode()
+def test_requests_that_draft_together_get_the_trees_that_they_get_alone():
+    model = Model(target())
+    drafter = drafter_for(model, VECTORS / "llama" / "head")
+    requests = {
+        row: Request([*PROMPT[row:], 7], Rules(len(PROMPT) - row + 2 + room))
+        for row, room in ((0, 99), (2, 2), (3, 0), (9, 99))
+    }
+
+    def propose(rows):
+        drafting = drafter.open(10, None, False)
+        for row in rows:
+            block = Block.of(requests[row].tokens[:-1])
+            scores = model.target.open(1, 32, drafter.taps).verify({0: block})[0]
+            drafting.observe(row, block, scores, [0], None)
+        return drafting.propose({row: requests[row] for row in rows})
+
+    together = propose(requests)
+    assert [max(together[row].depths) for row in (2, 3)] == [2, 0]
+    for row, tree in together.items():
+        alone = propose([row])[row]
+        assert (tree.tokens, tree.parents) == (alone.tokens, alone.parents)
+        assert tree.chances == pytest.approx(alone.chances, rel=1e-3)
 
 
 def test_a_head_for_another_target_is_refused_by_name(tmp_path):
@@ -254,6 +295,10 @@ def test_a_head_for_another_target_is_refused_by_name(tmp_path):
         ({IDS: [2, 5, 33]}, {}, "the target has 10"),
         ({"speculators_model_type": "medusa"}, {}, "kind medusa"),
         ({"hvd_format_version": 2}, {}, "upgrade hvd"),
+        ({}, {"input_norm.weight": torch.ones(96)}, "has the tensor input_norm.weight, for which"),
+        ({"eagle_config": {"norm_before_fc": True}}, {}, "input_norm.weight is missing"),
+        ({"eagle_config": {"use_aux_hidden_state": False}}, {}, "only the last hidden state"),
+        ({"eagle_config": {IDS: ["low"]}}, {}, "bad config.json"),
         ({}, {"d2t": torch.zeros(96, dtype=torch.long)}, "d2t and t2d disagree"),
     ],
 )

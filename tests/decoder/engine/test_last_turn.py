@@ -5,6 +5,7 @@ import pytest
 from heads import VECTORS, target
 from hvd import Decoder
 from hvd.targets.lean.fixed import FixedSession, FixedTarget
+from hvd.targets.lean.graphs import Graphs
 from hvd.targets.slots import SlotSession
 from hvd_train.evaluate.timing import run_request
 from tiny import native_model, stock_greedy, tiny_model
@@ -30,7 +31,7 @@ def test_turns_that_grow_shrink_and_branch_equal_generate(family):
     decoder, history = Decoder(model), []
     if family == "fixed shapes":
         ours = decoder._runtime.model
-        ours.target = FixedTarget(ours.target.model, lambda run: run)
+        ours.target = FixedTarget(ours.target.model, Graphs("cpu", lambda run: run))
     for _ in range(12):
         kept = rng.choice([0, len(history), len(history), rng.randint(0, len(history))])
         prompt = history[:kept] + rng.choices(range(200), k=rng.choice([0, 1, 90]) if kept else 9)
@@ -96,7 +97,7 @@ def test_a_short_request_gives_a_long_ones_memory_back():
 def test_graphs_are_used_again_once_an_interrupted_request_is_gone():
     decoder = Decoder(tiny_model())
     runtime = decoder._runtime
-    runtime.model.target = FixedTarget(runtime.model.target.model, lambda run: run)
+    runtime.model.target = FixedTarget(runtime.model.target.model, Graphs("cpu", lambda run: run))
     interrupted = runtime.model.target.open(1, 8)
     decoder.generate([1, 2, 3], 4)
     del interrupted
@@ -107,7 +108,9 @@ def test_graphs_are_used_again_once_an_interrupted_request_is_gone():
 def test_tenants_take_the_static_buffer_in_turn():
     model = tiny_model()
     first = Decoder(model)
-    first._runtime.model.target = FixedTarget(first._runtime.model.target.model, lambda run: run)
+    first._runtime.model.target = FixedTarget(
+        first._runtime.model.target.model, Graphs("cpu", lambda run: run)
+    )
     chats = {first: [1, 2, 3], first.fork(): [7, 8, 9]}
     for decoder, chat in [*chats.items()] * 2:
         output = decoder.generate(chat, 6).token_ids

@@ -7,6 +7,7 @@ import pytest
 from prometheus_client import REGISTRY
 from safetensors.numpy import save_file
 
+from hvd.allocation.paper_rule import PaperRule
 from hvd.allocation.step_costs import StepCosts
 from hvd.allocation.tree_allocator import TreeAllocator
 from hvd.base.files import file_digest
@@ -17,6 +18,7 @@ from hvd.serving.head_schedule import FIRST_DEPTH
 from hvd.serving.settings import ServingSettings
 from hvd.serving.warm_up import compile_kernels
 from mock_server import MockServer
+from runs import edit_manifest
 from tiny import VOCABULARY
 
 METHODS = ["hvd_tree", "hvd"]
@@ -161,9 +163,10 @@ def test_one_request_teaches_the_next_unless_told_not_to(bundle, remember):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_the_head_drafts_where_the_cache_cannot(bundle, method):
+@pytest.mark.parametrize("timing", ["when asked", "ahead"])
+def test_the_head_drafts_where_the_cache_cannot(bundle, method, timing):
     before = {name: counted("accepted_tokens_total", source=name) for name in ("cache", "eagle3")}
-    server = MockServer(bundle, head=lambda request: request.rest[:2], method=method)
+    server = MockServer(bundle, head=lambda request: request.rest[:2], method=method, timing=timing)
     prompt, copy = copying(4, 300)
     server.add("a", prompt, noise(90, 5) + copy, chunks=2)
     steps = server.drain()
@@ -174,8 +177,9 @@ def test_the_head_drafts_where_the_cache_cannot(bundle, method):
         assert counted("accepted_tokens_total", source=source) > count + 30
 
 
-def test_a_useless_head_is_seldom_asked(bundle):
-    server = MockServer(bundle, head=lambda request: [255] * 8)
+@pytest.mark.parametrize("timing", ["when asked", "ahead"])
+def test_a_useless_head_is_seldom_asked(bundle, timing):
+    server = MockServer(bundle, head=lambda request: [255] * 8, timing=timing)
     server.head_seconds = 0.1
     server.add("a", [1], noise(1500, 6))
     server.drain()
@@ -184,7 +188,7 @@ def test_a_useless_head_is_seldom_asked(bundle):
 
 
 def test_workers_in_lockstep_run_the_head_alike(bundle):
-    server = MockServer(bundle, head=lambda request: request.rest[:8], in_lockstep=True)
+    server = MockServer(bundle, head=lambda request: request.rest[:8], timing="lockstep")
     server.add("a", *copying(7), chunks=2)
     server.drain()
     assert set(server.head_depths) == {FIRST_DEPTH}  # the depth of the workers that draft nothing
@@ -319,7 +323,7 @@ def test_warming_up_goes_through_planning_and_leaves_nothing(bundle, monkeypatch
     monkeypatch.setattr(
         TreeAllocator, "plan", lambda *given: plans.append(plan(*given)) or plans[-1]
     )
-    compile_kernels(ServingSettings(bundle=str(bundle)), VOCABULARY)
+    compile_kernels(ServingSettings(bundle=str(bundle), method="hvd_tree"), VOCABULARY)
     assert len(plans) == 1
     assert counted("open_requests") == 0
 
@@ -355,3 +359,42 @@ def test_a_forgetful_server_drafts_for_a_request_as_if_it_were_the_first(bundle,
         return context.calibrator.weights.tolist(), vars(context.learned.drafter_budget)
 
     assert (first_state(editing(21)) == first_state()) != remember
+
+
+@pytest.mark.parametrize(("method", "policy"), [("hvd", PaperRule), ("hvd_tree", TreeAllocator)])
+def test_it_serves_the_method_that_export_chose(bundle, tmp_path, method, policy):
+    edit_manifest(copy := shutil.copytree(bundle, tmp_path / "export"), method=method)
+    assert type(MockServer(copy, method=None).proposer._policy) is policy
+
+
+def test_the_cache_outlives_the_server_when_asked(bundle, tmp_path):
+    steps, output = [], noise(90, 22)
+    for _ in range(2):
+        server = MockServer(bundle, cache=str(tmp_path / "new" / "cache"))
+        request = server.add("a", [1, 2, 3], [*output, *noise(20, 23)])
+        while len(request.rest) > 20:  # it is stopped in the middle
+            server.step()
+        server.proposer.close()
+        steps.append(len(server.drafts))
+    assert steps[1] < steps[0] / 2
+    assert [path.name for path in (tmp_path / "new").iterdir()] == ["cache"]
+
+
+@pytest.mark.parametrize("has_grammar", [False, True])
+def test_predictions_under_a_grammar_stay_out_of_the_shared_table(bundle, has_grammar):
+    server = MockServer(bundle)
+    server.add("a", *copying(24), has_grammar=has_grammar)
+    assert server.drain() < 40
+    assert server.proposer._tenant.learned.successors.probabilities.any() != has_grammar
+
+
+def test_where_padding_is_verified_anyway_no_draft_is_cut(bundle):
+    lengths = []
+    for pads in (False, True):
+        server = MockServer(bundle, lambda tokens: max(1, tokens / 24), pads=pads)
+        for number in range(48):
+            server.add(str(number), *editing(number))
+        for _ in range(12):
+            server.step()
+        lengths.append(mean_draft(server, 4))
+    assert lengths[1] > 8 > lengths[0]

@@ -4,22 +4,38 @@ import shlex
 import shutil
 import subprocess
 import sys
+from importlib.metadata import entry_points
+from pathlib import Path
 
 import pytest
 
+from heads import VECTORS
 from hvd import HVDError
+from hvd.base.settings import DraftSettings
+from hvd.drafters.eagle3.config import read_head_config
 from hvd.serving.vllm import settings
 from hvd.serving.vllm.settings import read_settings
-from runs import error_of, hvd
+from runs import edit_manifest, error_of, hvd
 from tiny import save_tiny, tiny_tokenizer
 
-HEAD = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "vocab_size": 260}
+HEAD = VECTORS / "llama" / "head"
+
+
+@pytest.fixture(params=["0.33.0", "0.35.0"])
+def either_vllm(request, monkeypatch):
+    monkeypatch.setattr(settings, "version", lambda name: request.param)
 
 
 def printed(bundle, *options):
     result = hvd("serve", "--bundle", bundle, "--print", *options)
     assert result.exit_code == 0, result.output
-    return shlex.split(result.stdout.replace("$(mktemp -d)", "folder"))
+    return shlex.split(result.stdout)
+
+
+def settings_in(words):
+    if settings.needs_own_worker():
+        return read_settings(value(words, "--additional-config")["hvd"])
+    return read_settings(value(words, "--speculative-config")["speculator_options"])
 
 
 def value(words, option):
@@ -28,50 +44,78 @@ def value(words, option):
     return json.loads(text) if option.endswith("-config") else text
 
 
-def test_it_binds_to_loopback_and_sends_no_telemetry(finished, model_folder):
+def test_it_binds_to_loopback_and_sends_no_telemetry(finished, model_folder, either_vllm):
     words = printed(finished.bundle, "--port", "9000", "--enforce-eager")
     assert words[words.index("serve") + 1] == str(model_folder)
     assert value(words, "--host") == "127.0.0.1"
     assert "VLLM_NO_USAGE_STATS=1" in words
     assert words[-3:] == ["--port", "9000", "--enforce-eager"]
-    assert value(words, "--speculative-config")["method"] == "custom_class"
-    assert read_settings(value(words, "--additional-config")).bundle == str(finished.bundle)
+    is_old, method = settings.needs_own_worker(), value(words, "--speculative-config")["method"]
+    assert method == ("custom_class" if is_old else "hvd")
+    assert ("VLLM_USE_V2_MODEL_RUNNER=0" in words) == ("--worker-cls" in words) == is_old
+    assert "--no-async-scheduling" in words
+    assert settings_in(words).bundle == str(finished.bundle)
 
 
-def test_the_users_options_win(finished):
-    options = ["--host", "::1", "--dtype=bfloat16", "--additional_config", '{"theirs": 1}']
+def test_the_users_options_win(finished, either_vllm):
+    options = ["--host", "::1", "--dtype=bfloat16", "--additional-config", '{"theirs": 1}']
     words = printed(finished.bundle, *options, "--no-remember", "--draft-tokens", 7)
     assert value(words, "--host") == "::1"
     assert "--dtype" not in words
-    additional = value(words, "--additional-config")
-    assert additional["theirs"] == 1
-    assert not read_settings(additional).remember
+    assert value(words, "--additional-config")["theirs"] == 1
+    assert not settings_in(words).remember
     assert value(words, "--speculative-config")["num_speculative_tokens"] == 7
 
 
-def test_a_head_is_used_unless_refused(finished, tmp_path):
-    model = save_tiny(tmp_path / "model", num_hidden_layers=6)
-    (tmp_path / "head").mkdir()
-    config = {**HEAD, "draft_vocab_size": 100, "architectures": ["LlamaForCausalLMEagle3"]}
-    (tmp_path / "head" / "config.json").write_text(json.dumps({**config, "num_hidden_layers": 1}))
-    options = ["--model", model, "--head", tmp_path / "head"]
-    drafts = value(printed(finished.bundle, *options), "--speculative-config")
-    assert (drafts["method"], drafts["model"]) == ("eagle3", str(tmp_path / "head"))
-    assert "both given" in error_of(
-        hvd("serve", "--bundle", finished.bundle, *options, "--no-head")
+def test_adaptive_verification_keeps_vllms_whole_graphs_and_asynchronous_scheduling(finished):
+    words = printed(finished.bundle, "--adaptive-verification")
+    assert value(words, "--speculative-config")["enable_adaptive_verification"]
+    assert {"--no-async-scheduling", "--compilation-config"}.isdisjoint(words)
+
+
+def test_vllm_gets_the_head_with_the_decoders_settings(finished, tmp_path, either_vllm):
+    bundle, head = (shutil.copytree(it, tmp_path / it.name) for it in (finished.bundle, HEAD))
+    fields = json.loads((head / "config.json").read_text())
+    nested = {"eagle_aux_hidden_state_layer_ids": [0, 3, 6]}  # which vLLM would only count
+    (head / "config.json").write_text(json.dumps({**fields, "eagle_config": nested}))
+    model = save_tiny(tmp_path / "model", num_hidden_layers=10, vocab_size=256, eos_token_id=None)
+    edit_manifest(
+        bundle, drafter={"model": str(head), "rope_theta": 77.0}, sha256=without_cache(bundle)
     )
+
+    def served(*options):
+        drafts = value(printed(bundle, "--model", model, *options), "--speculative-config")
+        assert drafts["method"] == ("eagle3" if settings.needs_own_worker() else "hvd_eagle3")
+        return drafts["model"]
+
+    folder = served()
+    assert served("--head", head) == served("--head", folder) == folder
+    spelled = json.loads(Path(folder, "config.json").read_text())
+    assert (spelled["rope_theta"], spelled["max_position_embeddings"]) == (77, 4096)
+    assert spelled["eagle_aux_hidden_state_layer_ids"] == [1, 4, 7]
+    assert Path(folder, "model.safetensors").samefile(head / "model.safetensors")
+    ours = read_head_config(str(head), DraftSettings(rope_theta=77))
+    assert read_head_config(folder, DraftSettings()) == ours
+    assert read_head_config(served("--head", HEAD), DraftSettings()).rope_theta == 10_000
+    assert "both given" in error_of(hvd("serve", "--bundle", bundle, "--head", head, "--no-head"))
+
+
+def without_cache(bundle):
+    """Its ids are those of a larger vocabulary."""
+    files = json.loads((bundle / "manifest.json").read_text())["sha256"]
+    return {name: digest for name, digest in files.items() if not name.startswith("warm")}
 
 
 def test_a_shell_reads_the_printed_command_as_it_was_meant(finished, tmp_path):
     bundle = shutil.copytree(finished.bundle, tmp_path / "it's $(touch made) `x` é")
     fake = tmp_path / "vllm"
-    fake.write_text('#!/bin/sh\ntest -d "$PROMETHEUS_MULTIPROC_DIR" && printf "%s\\n" "$@"\n')
+    fake.write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
     fake.chmod(0o755)
     text = hvd("serve", "--bundle", bundle, "--print").stdout
     environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "TMPDIR": str(tmp_path)}
     words = subprocess.check_output(["sh", "-c", text], cwd=tmp_path, env=environment, text=True)
-    assert value(words.splitlines(), "--additional-config") == {"hvd": {"bundle": str(bundle)}}
-    assert not (tmp_path / "made").exists()
+    assert settings_in(words.splitlines()).bundle == str(bundle)
+    assert set(tmp_path.iterdir()) == {bundle, fake}  # no file was made, and no temporary folder
 
 
 @pytest.mark.parametrize(
@@ -85,10 +129,15 @@ def test_a_shell_reads_the_printed_command_as_it_was_meant(finished, tmp_path):
         (["--additional-config"], "one JSON object"),
         (["--method", "sv"], "cannot use the method 'sv'"),
         (["--head", "./missing"], "no such folder"),
+        (["--adaptive-verification"], "needs vLLM 0.35"),
+        (["--cache", "new", "--no-remember"], "no cache to save"),
+        (["--cache", __file__], "Cannot read the cache"),
+        (["--cache", f"{__file__}/cache"], "Cannot write the cache"),
         (["another/model"], "--model"),
     ],
 )
-def test_bad_options_are_named(finished, options, message):
+def test_bad_options_are_named(finished, monkeypatch, options, message):
+    monkeypatch.setattr(settings, "version", lambda name: "0.33.0")
     assert message in error_of(hvd("serve", "--bundle", finished.bundle, "--print", *options))
 
 
@@ -102,23 +151,42 @@ def test_wrong_bundles_and_models_are_named(finished, model_folder, tmp_path):
         read_settings({})
 
 
-@pytest.mark.parametrize("found", ["0.34.0", "0.33.0rc1", "0.33.01"])
-def test_an_untested_vllm_is_refused_by_name(finished, monkeypatch, found):
+@pytest.mark.parametrize(
+    ("found", "message"), [("0.32.1", "newer vLLM than 0.32.1"), ("0.34.0", "0.34.0 does not tell")]
+)
+def test_a_vllm_that_cannot_work_is_refused_by_name(finished, monkeypatch, found, message):
     monkeypatch.setattr(settings, "version", lambda name: found)
-    assert f"not been tested with vLLM {found}" in error_of(
-        hvd("serve", "--bundle", finished.bundle)
-    )
+    assert message in error_of(hvd("serve", "--bundle", finished.bundle))
 
 
-def test_a_local_build_of_the_tested_vllm_takes_over_the_process(finished, monkeypatch, tmp_path):
+@pytest.mark.parametrize(
+    ("found", "warns"),
+    [
+        ("0.33.0+cpu", False),
+        ("0.35.0", False),
+        ("0.33.1", True),
+        ("0.41.0rc1", True),
+        ("1.0", True),
+    ],
+)
+def test_vllm_takes_over_the_process_and_an_untested_one_gets_a_warning(
+    finished, monkeypatch, found, warns
+):
     calls = []
-    monkeypatch.setattr(settings, "version", lambda name: "0.33.0+cpu")
+    monkeypatch.setattr(settings, "version", lambda name: found)
     monkeypatch.setattr(os, "execve", lambda *arguments: calls.append(arguments))
-    monkeypatch.setenv("PROMETHEUS_MULTIPROC_DIR", str(tmp_path))
-    hvd("serve", "--bundle", finished.bundle)
+    result = hvd("serve", "--bundle", finished.bundle)
+    assert (f"not been tested with vLLM {found}" in result.stderr) == warns
     [(program, words, environment)] = calls
     assert program == sys.executable
     shown = printed(finished.bundle)
     assert words[words.index("serve") :] == shown[shown.index("serve") :]
-    assert environment["VLLM_USE_V2_MODEL_RUNNER"] == "0"
-    assert environment["PROMETHEUS_MULTIPROC_DIR"] == str(tmp_path)
+    assert environment["HVD_COUNTERS"] == "1"
+
+
+def test_the_entry_point_does_no_harm_without_vllms_interface():
+    (entry,) = entry_points(group="vllm.general_plugins", name="hvd")
+    code = (
+        f"from {entry.module} import *; import sys; {entry.attr}(); print('torch' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

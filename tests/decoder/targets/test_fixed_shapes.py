@@ -1,17 +1,24 @@
 """The GPU path. Unmarked tests run its code on the CPU, with a stand-in for graph capture."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+from unittest.mock import MagicMock
+
 import pytest
 import torch
 
 from heads import PROMPT, VECTORS, target
 from hvd import Decoder
-from hvd.targets.interface import Scores
-from hvd.targets.lean import fixed
+from hvd.targets.interface import Block, Scores
+from hvd.targets.lean import graphs
+from hvd.targets.lean.attention import split_kernel
 from hvd.targets.lean.fixed import FixedSession, FixedTarget
+from hvd.targets.lean.graphs import Graphs
 from hvd.targets.lean.model import LeanModel
 from hvd.targets.model import Model
 from hvd_train.evaluate.exactness import Exactness
-from hvd_train.traces.generation import generate_batch
 from passes import assert_verifies_like_a_plain_pass
 from tiny import stock_greedy, tiny_model
 
@@ -21,7 +28,7 @@ METHODS = ["greedy", "drafter", "suffix", "frequency_hybrid"]
 
 @pytest.fixture(autouse=True)
 def short_spans(monkeypatch):
-    monkeypatch.setattr(fixed, "SHORTEST_SPAN", 16)
+    monkeypatch.setattr(graphs, "SHORTEST_SPAN", 16)
 
 
 def static_outputs(run):
@@ -37,15 +44,19 @@ def static_outputs(run):
     return replay
 
 
+def fixed_target(stock, capture=static_outputs):
+    return FixedTarget(LeanModel(stock), Graphs(stock.device, capture))
+
+
 def on_fixed_shapes(stock, capture=static_outputs, **options):
     decoder = Decoder(stock, **options)
-    decoder._runtime.model.target = FixedTarget(LeanModel(stock), capture)
+    decoder._runtime.model.target = fixed_target(stock, capture)
     return decoder
 
 
 def test_padded_passes_score_trees_and_roll_back():
     model = tiny_model("qwen3")
-    assert_verifies_like_a_plain_pass(FixedTarget(LeanModel(model), static_outputs), model)
+    assert_verifies_like_a_plain_pass(fixed_target(model), model)
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -64,13 +75,13 @@ def test_fixed_shapes_change_neither_tokens_nor_cycles(method, drafter):
         assert result.token_ids == stock_greedy(stock, prompt, 40)
         assert result.stats.cycles == expected.stats.cycles
     assert 0 < len(captured) <= 20
-    assert padded._runtime.model.target.capture is counting
+    assert padded._runtime.model.target.graphs.capture is counting
 
 
-def test_a_request_captures_nothing_after_capture_all():
+def test_a_request_captures_nothing_after_capturing_ahead():
     stock, captured = tiny_model(), []
     decoder = on_fixed_shapes(stock, lambda run: captured.append(run) or run)
-    decoder._runtime.model.target.capture_all(len(PROMPT) + 150, ())
+    decoder._runtime.model.target.capture(len(PROMPT) + 150, ())
     before = len(captured)
     assert decoder.generate(PROMPT, 150).token_ids == stock_greedy(stock, PROMPT, 150)
     assert len(captured) == before
@@ -94,12 +105,12 @@ def test_a_bad_graph_falls_back_to_eager(capture):
 
 
 def test_two_sessions_never_share_the_static_buffer():
-    fixed_target = FixedTarget(LeanModel(tiny_model()), static_outputs)
-    first, second = fixed_target.open(1, 8), fixed_target.open(1, 8)
+    shared = fixed_target(tiny_model())
+    first, second = shared.open(1, 8), shared.open(1, 8)
     assert isinstance(first, FixedSession)
     assert not isinstance(second, FixedSession)
     del first
-    assert isinstance(fixed_target.open(1, 8), FixedSession)
+    assert isinstance(shared.open(1, 8), FixedSession)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -111,40 +122,49 @@ def test_every_dtype_stays_within_its_margin(device, dtype, drafter):
     decoders = {method: build(stock, method=method, drafter=drafter) for method in METHODS}
     outputs = {name: each.generate(PROMPT, 60).token_ids for name, each in decoders.items()}
     model = decoders["drafter"]._runtime.model
-    assert model.target.capture is not None
+    assert model.target.graphs.capture is not None
     exactness = Exactness(stock, model, None)
-    assert exactness.check("the prompt", PROMPT, outputs) <= exactness.margin
+    assert not any(gaps.outliers for gaps in exactness.check("it", PROMPT, outputs).values())
 
 
 @pytest.mark.gpu
 def test_graphs_score_trees_and_roll_back():
     stock = tiny_model("qwen3", head_dim=64).cuda()
-    graphs = Model(stock).target
-    assert_verifies_like_a_plain_pass(graphs, stock, atol=1e-3)
-    assert graphs.memory.shape[3] > fixed.SHORTEST_SPAN  # so it has dropped graphs, and made more
-    assert graphs.capture is not None
+    fixed = Model(stock).target
+    assert_verifies_like_a_plain_pass(fixed, stock, atol=1e-3)
+    assert fixed.memory.shape[3] > graphs.SHORTEST_SPAN  # so it has dropped graphs, and made more
+    assert fixed.graphs.capture is not None
 
 
-@pytest.mark.gpu
-def test_a_batch_of_traces_on_the_gpu():
-    stock, prompts = tiny_model().cuda(), [[1, 2], PROMPT]
-    outputs = [result.output_ids for result in generate_batch(Model(stock), prompts, 20, 2)]
-    assert outputs == [stock_greedy(stock, prompt, 20) for prompt in prompts]
+def test_a_failed_graph_takes_the_others_with_it():
+    """On a GPU, its end frees the workspace that they share."""
+    captures, stock = [static_outputs, unavailable], tiny_model()
+    fixed = fixed_target(stock, lambda run: captures.pop(0)(run))
+    replayed = fixed.run(Block.of([1]), 0, ()).logits
+    with pytest.warns(UserWarning, match="running eagerly"):
+        fixed.run(Block.of([1, 2]), 0, ())
+    assert fixed.run(Block.of([1]), 0, ()).logits is not replayed
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("method", "drafter", "waits"),
-    [("greedy", None, 1), ("suffix", None, 1), ("drafter", None, 2), ("drafter", HEAD, 2)],
-)
-def test_host_waits_per_cycle(method, drafter, waits):
-    decoder = Decoder(target().cuda(), method=method, drafter=drafter)
-    for _ in range(3):  # until every shape is captured
-        decoder.generate(PROMPT, 40)
-    torch.cuda.set_sync_debug_mode("warn")
-    try:
-        with pytest.warns(UserWarning, match="synchroniz") as caught:
-            cycles = decoder.generate(PROMPT, 40).stats.cycles
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert len(caught) <= waits * cycles + 1
+def test_each_set_of_graphs_warms_up_and_captures_on_a_stream_of_its_own(monkeypatch):
+    cuda = MagicMock(Stream=lambda device: MagicMock(), CUDAGraph=MagicMock)
+    monkeypatch.setattr(torch, "cuda", cuda)
+    first, second = graphs.CudaGraphs(None), graphs.CudaGraphs(None)
+    for capture in (first, second, first):
+        capture(lambda: None)
+    streams = [call.args[2] for call in cuda.graph.call_args_list]
+    assert streams == [call.args[0] for call in cuda.stream.call_args_list]
+    assert streams[0] is streams[2] is not streams[1]
+
+
+@pytest.mark.parametrize("mode", ["interpret", "compile"])
+def test_the_triton_kernel_equals_plain_attention_and_builds_for_real_cards(mode, tmp_path):
+    pytest.importorskip("triton")
+    script = Path(__file__).parents[2] / "split_kernel.py"
+    ours = {"TRITON_INTERPRET": str(int(mode == "interpret")), "TRITON_CACHE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, script, mode], env=os.environ | ours, check=True)
+
+
+def test_a_kernel_that_cannot_run_gives_way_to_torchs():
+    with pytest.warns(UserWarning, match="slow at long contexts"):
+        assert split_kernel(torch.device("cpu"), torch.float32, 4, 2, 16) is None

@@ -13,7 +13,9 @@ from hvd_train.common.config_file import build_config, read_sections
 from hvd_train.common.corpus import read_requests
 from hvd_train.preflight import checks as preflight
 from hvd_train.training.eagle3.train import head_config, save_head
+from hvd_train.workloads import reading
 from hvd_train.workloads.datasets.paper import PAPER_DATASETS
+from hvd_train.workloads.rows import Row
 from runs import error_of, hvd_train, metrics_of, table
 from tiny import CHATML, save_tiny, tiny_tokenizer
 
@@ -68,6 +70,25 @@ def test_all_failures_are_named_together_before_any_work(finished, tmp_path, mon
     for part in ("4 problems", "does not fit", "another target", "/no/one.csv", "/no/two.csv"):
         assert part in message
     assert not (tmp_path / "out").exists()
+
+
+def test_datasets_that_give_no_prompt_are_all_named_before_any_work(
+    finished, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(reading, "list_hub_files", lambda source: [])
+    rows = [Row("row 1", {"unexpected": "columns"})]
+    monkeypatch.setattr(reading, "hub_rows", lambda source: iter(rows))
+    broken = [f"prompts.workloads.{name}.dataset={name}" for name in ("fineedit", "spider")]
+    for options in (broken, [*broken, "--dry-run"]):
+        result = hvd_train(finished.config, tmp_path / "out", *options, succeeds=False)
+        for part in ("2 problems", "Workload fineedit", "Workload spider", "unexpected"):
+            assert part in error_of(result)
+    assert "guessed, as they cannot be read: fineedit, spider" in result.stdout
+    assert not (tmp_path / "out").exists()
+    too_long = hvd_train(
+        finished.config, tmp_path, "--dry-run", "prompts.max_tokens=3", succeeds=False
+    )
+    assert "Workload words: none of its first 60 rows gives a prompt" in error_of(too_long)
 
 
 def test_a_dry_run_estimates_every_stage_and_writes_nothing(finished, tmp_path):

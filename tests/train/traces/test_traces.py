@@ -3,9 +3,9 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
+from hvd.engine.loading import load_runtime
 from hvd.targets.model import Model
-from hvd_train.traces import generation
-from hvd_train.traces.generation import batches, generate_batch
+from hvd_train.traces.generation import BatchGenerator, batches
 from runs import error_of, flip_bit, hvd_train, sentences, table, write_config, write_jsonl
 from tiny import save_tiny, stock_greedy, tiny_model
 
@@ -21,7 +21,7 @@ def test_a_ragged_batch_equals_generate_prompt_by_prompt(family, changes, penalt
     model.generation_config.repetition_penalty = penalty
     ends = [stock_greedy(model, PROMPTS[row], at)[-1] for row, at in ((0, 3), (2, 9))]
     model.generation_config.eos_token_id = ends
-    results = generate_batch(Model(model), PROMPTS, 16, rows=3)
+    results = BatchGenerator(load_runtime(Model(model)), 16, batch_tokens=3 * 46)(PROMPTS)
     assert [r.output_ids for r in results] == [stock_greedy(model, p, 16) for p in PROMPTS]
     assert len({len(result.output_ids) for result in results}) > 1
 
@@ -37,34 +37,37 @@ def test_batches_fit_the_token_budget():
     assert spans == [(0, 3), (3, 5), (5, 6)]
 
 
-def test_the_budget_halves_when_memory_runs_out(finished, tmp_path, monkeypatch):
-    room = 3
+def test_fewer_rows_go_on_when_memory_runs_out_and_nothing_finished_is_lost(
+    finished, tmp_path, monkeypatch
+):
+    generate, room = BatchGenerator._generate, 3
 
-    def short_of_memory(model, prompts, most, rows):
-        if rows > room:
+    def short_of_memory(self, requests, rows, tops):
+        generate(self, requests[:room], min(rows, 3), tops)
+        if rows > 3 or room < 3:
             raise torch.OutOfMemoryError
-        return generate_batch(model, prompts, most, rows)
 
-    monkeypatch.setattr(generation, "generate_batch", short_of_memory)
+    monkeypatch.setattr(BatchGenerator, "_generate", short_of_memory)
     result = hvd_train(finished.config, tmp_path / "a", "--stage", "traces")
     assert "out of memory" in result.stderr
     outputs = table(tmp_path / "a", "traces")["output_ids"]
     assert outputs.equals(table(finished.output, "traces")["output_ids"])
-    room = 0
+    room = 1
     failed = hvd_train(finished.config, tmp_path / "b", succeeds=False)
     assert "Out of memory on one prompt" in error_of(failed)
+    assert 1 < len(table(tmp_path / "b", "traces")) < 10
 
 
 def test_an_interrupted_run_goes_on_from_its_shards(finished, tmp_path, monkeypatch):
-    sizes = []
+    sizes, generate = [], BatchGenerator.__call__
 
-    def interrupted_once(model, prompts, most, rows):
+    def interrupted_once(self, prompts):
         sizes.append(len(prompts))
         if len(sizes) == 2:
             raise KeyboardInterrupt
-        return generate_batch(model, prompts, most, rows)
+        return generate(self, prompts)
 
-    monkeypatch.setattr(generation, "generate_batch", interrupted_once)
+    monkeypatch.setattr(BatchGenerator, "__call__", interrupted_once)
     hvd_train(finished.config, tmp_path, succeeds=False)
     hvd_train(finished.config, tmp_path, "--stage", "traces")
     assert sum(sizes) == 60 + sizes[1]

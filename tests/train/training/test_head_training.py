@@ -5,10 +5,10 @@ import pytest
 import safetensors.torch
 import torch
 
-from heads import VECTORS, drafter_for, target
+from heads import VECTORS, drafted, drafter_for, target
 from hvd import Decoder, HVDError
 from hvd.base.tree import Tree
-from hvd.drafters.eagle3.drafter import Eagle3Drafting
+from hvd.drafters.eagle3.drafter import HeadRows
 from hvd.targets.interface import Block
 from hvd.targets.model import Model
 from hvd_train.training.eagle3.examples import read_examples
@@ -32,13 +32,13 @@ def test_training_sees_what_drafting_sees():
         block = Block(tokens[:-1], Tree.chain(tokens[-1]))
         return block, model.target.open(1, 8, drafter.taps).verify({0: block})[0]
 
-    drafting = Eagle3Drafting(drafter)
+    drafting = HeadRows(drafter.head)
     drafting.observe(*pass_over(prompt), [0])
-    chain, _, sums = drafting.grow(*drafting.catch_up([*prompt, root]), 9)
-    tokens = [*prompt, root, *chain]
+    chain = drafted(drafter, drafting, [*prompt, root])[1]
+    tokens = [*prompt, *chain.tokens]
     steps = unroll(drafter.head, torch.tensor(tokens), pass_over(tokens[:-2])[1].hidden, 4, 3)
     best = torch.stack([logits[0].log_softmax(0).max() for logits in steps])
-    assert best.cumsum(0).tolist() == pytest.approx(sums, abs=1e-4)
+    assert best.cumsum(0).exp().tolist() == pytest.approx(chain.chances[1:], rel=1e-4)
 
 
 @pytest.mark.parametrize("shape", [(24, 40), (40, 24)])

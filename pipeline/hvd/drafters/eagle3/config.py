@@ -13,6 +13,7 @@ from hvd.drafters.eagle3.weights import read_tensors
 from hvd.targets.loading import loading
 
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
+_QWEN3_HEAD = "Eagle3Qwen3ForCausalLM"
 FORMAT_KEY, FORMAT_VERSION = "hvd_format_version", 1  # of the heads that hvd-train writes
 
 
@@ -54,16 +55,16 @@ class HeadConfig(BaseModel):
         layer = fields.get("transformer_layer_config") or fields
         rope = {**(layer.get("rope_scaling") or {}), **(layer.get("rope_parameters") or {})}
         _refuse_unsupported(name, fields, layer, rope)
-        layers = fields.get(_LAYER_IDS)
-        if outputs_of := (fields.get("eagle_config") or {}).get(_LAYER_IDS):
-            layers = [number + 1 for number in outputs_of]
+        nested, is_speculators = fields.get("eagle_config") or {}, layer is not fields
         verifier = (fields.get("speculators_config") or {}).get("verifier") or {}
         merged = {
             **layer,
             **fields,
+            "norm_before_residual": fields.get("norm_before_residual", is_speculators),
+            "norm_before_fc": nested.get("norm_before_fc", fields.get("norm_before_fc")),
             "rope_theta": settings.rope_theta or layer.get("rope_theta") or rope.get("rope_theta"),
-            "qk_norm": layer is not fields and layer.get("model_type") == "qwen3",
-            "target_layers": settings.target_layers or layers,
+            "qk_norm": _is_qwen3(fields, layer),
+            "target_layers": settings.target_layers or _named_layers(fields, nested),
             "target_model": verifier.get("name_or_path") or fields.get("target_model"),
         }
         try:
@@ -73,6 +74,19 @@ class HeadConfig(BaseModel):
                 f"The EAGLE3 head {name} has a bad config.json ({first_problem(error)}); "
                 "download it again."
             ) from error
+
+    def spelled_out(self) -> dict[str, Any]:
+        """A config.json that leaves no reader, vLLM included, a default to choose."""
+        family = "qwen3" if self.qk_norm else "llama"
+        return {
+            "architectures": [_QWEN3_HEAD if self.qk_norm else "LlamaForCausalLMEagle3"],
+            "model_type": family,
+            "num_hidden_layers": 1,
+            "hidden_act": "silu",
+            "tie_word_embeddings": False,
+            **self.model_dump(exclude={"target_layers", "qk_norm"}),
+            _LAYER_IDS: self.target_layers,
+        }
 
     def check_target(self, name: str, target: Any) -> list[int]:
         """Refuses another target than the head's own. Returns the layers whose inputs it reads."""
@@ -101,6 +115,27 @@ class HeadConfig(BaseModel):
                 "use the head's own target, or set three drafter.target_layers."
             )
         return layers
+
+
+def _is_qwen3(fields: dict[str, Any], layer: dict[str, Any]) -> bool:
+    """Whether its queries and keys are normalised. Most heads for Qwen3 are Llama layers."""
+    if layer is not fields:
+        return layer.get("model_type") == "qwen3"
+    return fields.get("architectures") in ([_QWEN3_HEAD], ["Qwen3ForCausalLM"])
+
+
+def _named_layers(fields: dict[str, Any], nested: dict[str, Any]) -> Any:
+    """In vLLM's order. It overlooks SpecForge's key, the last, unless that is spelled out."""
+    for ids, names_outputs in (
+        (fields.get(_LAYER_IDS), False),
+        (fields.get("target_layer_ids"), True),
+        (nested.get("layer_ids"), False),
+        (nested.get(_LAYER_IDS), True),
+    ):
+        if ids:
+            is_list = isinstance(ids, list) and all(isinstance(number, int) for number in ids)
+            return [number + names_outputs for number in ids] if is_list else ids
+    return None
 
 
 def default_layers(count: int) -> list[int]:
@@ -134,6 +169,9 @@ def _refuse_unsupported(
     partial = rope.get("partial_rotary_factor") or layer.get("partial_rotary_factor") or 1
     unsupported = {
         "more than one layer": layer.get("num_hidden_layers", 1) != 1,
+        "only the last hidden state": (fields.get("eagle_config") or {}).get("use_aux_hidden_state")
+        is False,
+        "scaled logits": fields.get("logit_scale") not in (None, 1),
         "RoPE scaling": rope.get("rope_type", rope.get("type", "default")) != "default",
         "partial RoPE": partial != 1,
         "an activation other than SiLU": layer.get("hidden_act", "silu") != "silu",

@@ -1,62 +1,126 @@
-"""Grows EAGLE3's dynamic tree, catching up with the committed tokens only when asked to draft."""
+"""Drafts with an EAGLE3 head, which catches up with the committed tokens only when asked."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from hvd.base.transfers import to_device, to_host
 from hvd.base.tree import Tree
 from hvd.cache.successors import Successors
+from hvd.drafters.eagle3.growth import Candidates, best_tree, grow
 from hvd.drafters.eagle3.head import Eagle3Head
+from hvd.native.logits import Predictions
 from hvd.requests.request import Request
-from hvd.targets.interface import Block, Scores, to_device
-from hvd.targets.lean.layers import attend, attention_bias
+from hvd.targets.interface import Block, Scores
+from hvd.targets.lean.graphs import graphs_on, span_of, spans_up_to
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Eagle3:
     head: Eagle3Head
     taps: Sequence[int]
     draft_tokens: int  # without the root
     depth: int  # passes after the first, so nodes lie up to one level deeper
     top_k: int
+    reads_predictions: bool = False
 
-    def open(self, rows: int, successors: Successors, learns: bool) -> "Eagle3Rows":
-        return Eagle3Rows([Eagle3Drafting(self) for _ in range(rows)])
+    def __post_init__(self) -> None:
+        self.top_k = min(self.top_k, self.head.config.draft_vocab_size)
+        self.graphs = graphs_on(self.head.device)
+        self._static = self.head.new_memory(1, 0)
+
+    def open(self, rows: int, successors: Successors, learns: bool) -> "Eagle3Drafting":
+        return Eagle3Drafting(self, [HeadRows(self.head) for _ in range(rows)])
+
+    @torch.inference_mode()
+    def capture(self, tokens: int) -> None:
+        if self.graphs is not None:
+            rows, speculative = HeadRows(self.head), self.depth * self.top_k
+            for span in spans_up_to(tokens + speculative):
+                rows.committed = max(1, span - speculative)
+                rows.make_room(rows.committed)
+                self.grow([rows], [1], rows.memory.new_ones(1, self.head.config.hidden_size))
+
+    def grow(self, asked: Sequence["HeadRows"], roots: Sequence[int], states: Tensor) -> Candidates:
+        lengths = [[rows.committed] for rows in asked]
+        span = max(lengths)[0] + self.depth * self.top_k
+        graphs = self.graphs if len(asked) == 1 else None
+        if graphs is not None:
+            span = span_of(span)
+            if span > self._static.shape[2]:
+                graphs.clear()
+                self._static = self.head.new_memory(1, span)
+            memory = _gathered(asked, self._static[:, :, :span])
+        elif len(asked) > 1:
+            memory = _gathered(asked, self.head.new_memory(len(asked), span))
+        else:
+            memory = asked[0].with_room(span)
+        function = partial(grow, self.head, self.top_k, self.depth + 1, memory)
+        given = to_device(roots, self.head.device), states, to_device(lengths, self.head.device)
+        return function(*given) if graphs is None else graphs.run(span, function, given)
+
+
+def _gathered(asked: Sequence["HeadRows"], memory: Tensor) -> Tensor:
+    """The head has one layer, so a copy costs less than any one of its passes over it."""
+    for into, rows in zip(memory, asked, strict=True):
+        into[:, : rows.committed] = rows.memory[0, :, : rows.committed]
+        into[:, rows.committed :].zero_()
+    return memory
 
 
 @dataclass(frozen=True)
-class Eagle3Rows:
-    """The head runs for one request at a time."""
-
-    rows: Sequence["Eagle3Drafting"]
+class Eagle3Drafting:
+    drafter: Eagle3
+    rows: Sequence["HeadRows"]
 
     def start(self, row: int, shared: int) -> None:
         self.rows[row].cut(shared)
 
     def propose(self, requests: Mapping[int, Request]) -> dict[int, Tree]:
-        return {row: self.rows[row].propose(r.tokens, r.room) for row, r in requests.items()}
+        """One wait for the device."""
+        drafter, top_k = self.drafter, self.drafter.top_k
+        trees = {row: Tree.chain(request.tokens[-1]) for row, request in requests.items()}
+        ready = {
+            row: request
+            for row, request in requests.items()
+            if request.room > 0 and self.rows[row].can_catch_up(request.tokens)
+        }
+        if ready:
+            states = torch.cat([self.rows[row].catch_up(it.tokens) for row, it in ready.items()])
+            roots = [request.tokens[-1] for request in ready.values()]
+            found = to_host(drafter.grow([self.rows[row] for row in ready], roots, states))
+            for number, (row, request) in enumerate(ready.items()):
+                fitting = top_k + (min(request.room, drafter.depth + 1) - 1) * top_k**2
+                candidates = (part[number, :fitting] for part in found)
+                trees[row] = best_tree(roots[number], drafter.draft_tokens, *candidates)
+        return trees
 
-    def observe(self, row: int, block: Block, scores: Scores, path: Sequence[int]) -> None:
+    def observe(
+        self,
+        row: int,
+        block: Block,
+        scores: Scores,
+        path: Sequence[int],
+        predictions: Predictions | None,
+    ) -> None:
         self.rows[row].observe(block, scores, path)
 
 
-class Eagle3Drafting:
-    """Row t pairs the target's features at t with token t + 1.
+class HeadRows:
+    """One request's. Row t pairs the target's features at t with token t + 1.
 
-    `_memory` holds `committed` such rows, and after them the last tree's, which are never kept:
-    they came from the head's own states and not from the target's.
+    `memory` holds `committed` such rows. Those of a tree are never kept: they came from the head's
+    own states and not from the target's.
     """
 
-    def __init__(self, drafter: Eagle3) -> None:
+    def __init__(self, head: Eagle3Head) -> None:
         self.committed = 0
-        self._drafter = drafter
-        self._head = drafter.head
-        self._device = drafter.head.target_ids.device
+        self.memory = head.new_memory(1, 0)
+        self._head = head
         self._waiting: list[Tensor] = []  # features that have no row yet
-        self._memory = torch.empty(0)
 
     def cut(self, length: int) -> None:
         """Keep the features of the first tokens only."""
@@ -68,88 +132,31 @@ class Eagle3Drafting:
         assert scores.hidden is not None
         unseen = len(block.unseen)
         rows = [*range(unseen), *(unseen + node for node in path)]
-        self._waiting.append(scores.hidden.index_select(0, to_device(rows, self._device)))
+        self._waiting.append(scores.hidden.index_select(0, to_device(rows, self._head.device)))
 
-    def propose(self, tokens: Sequence[int], max_depth: int) -> Tree:
-        known = self.committed + sum(map(len, self._waiting))
-        # At first the target has not read the prompt.
-        if not self._waiting or known < len(tokens) - 1 or max_depth < 1:
-            return Tree.chain(tokens[-1])
-        drafted, parents, sums = self.grow(*self.catch_up(tokens), max_depth)
-        return Tree([tokens[-1], *drafted], [-1, *parents], "drafter", [1.0, *map(math.exp, sums)])
+    def can_catch_up(self, tokens: Sequence[int]) -> bool:
+        """At first the target has not read the prompt."""
+        waiting = sum(map(len, self._waiting))
+        return waiting > 0 and self.committed + waiting >= len(tokens) - 1
 
-    def catch_up(self, tokens: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """Returns the last row's logits and state. Earlier rows need only keys and values."""
+    def catch_up(self, tokens: Sequence[int]) -> Tensor:
+        """Returns the last row's state. Earlier rows need only keys and values."""
         head, first = self._head, self.committed
         states = head.fuse(torch.cat(self._waiting))
         self._waiting.clear()
         self.committed += len(states)
-        inputs = head.inputs(to_device(tokens[first + 1 :], self._device), states)
-        positions = torch.arange(first, self.committed, device=self._device)
-        self._store(first, head.keys_and_values(inputs, positions))
-        nothing_more = torch.ones(1, 0, dtype=torch.bool, device=self._device)
-        return self._attend(inputs[-1:], states[-1:], positions[-1:], nothing_more)
+        inputs = head.inputs(to_device(tokens[first + 1 :], head.device), states)
+        new = head.keys_and_values(inputs, torch.arange(first, self.committed, device=head.device))
+        self.make_room(self.committed)
+        self.memory[0, :, first : self.committed] = new.flatten(0, 1)
+        return states[-1:]
 
-    def grow(
-        self, logits: Tensor, states: Tensor, max_depth: int
-    ) -> tuple[list[int], list[int], list[float]]:
-        """The tokens, parents and log-probabilities of the best nodes. One wait for the device."""
-        head, top_k = self._head, min(self._drafter.top_k, logits.shape[-1])
-        own_row = torch.eye(top_k, dtype=torch.bool, device=self._device)
-        # The frontier: its scores, its node numbers, and which speculative rows each one sees.
-        scores = torch.zeros(1, device=self._device)
-        nodes = torch.zeros(1, device=self._device)
-        sees = own_row[:1, :0]
-        pool, pooled = [], 1  # candidates as columns of (token, parent, score); node 0 is the root
-        last_depth = min(self._drafter.depth + 1, max_depth)
-        for depth in range(1, last_depth + 1):
-            steps, indexes = logits.log_softmax(-1, torch.float32).topk(top_k)
-            children = (scores[:, None] + steps).flatten()
-            tokens = head.target_ids[indexes.flatten()]
-            parents = nodes[:, None].expand(-1, top_k).flatten()
-            pool.append(torch.stack([tokens.float(), parents, children]))
-            if depth == last_depth:
-                break
-            scores, chosen = children.topk(top_k)
-            nodes = (pooled + chosen).float()
-            pooled += len(children)
-            rows = chosen // top_k
-            states, sees = states[rows], torch.cat([sees[rows], own_row], 1)
-            inputs = head.inputs(tokens[chosen], states)
-            positions = torch.full((1,), self.committed - 1 + depth, device=self._device)
-            self._store(
-                self.committed + (depth - 1) * top_k, head.keys_and_values(inputs, positions)
-            )
-            logits, states = self._attend(inputs, states, positions, sees)
-        return _best_nodes(torch.cat(pool, 1).tolist(), self._drafter.draft_tokens)
+    def with_room(self, span: int) -> Tensor:
+        self.make_room(span)
+        self.memory[:, :, self.committed : span].zero_()  # even a masked NaN would spread
+        return self.memory[:, :, :span]
 
-    def _attend(
-        self, inputs: Tensor, states: Tensor, positions: Tensor, sees: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        head, config = self._head, self._head.config
-        visible = torch.cat([sees.new_ones(len(sees), self.committed), sees], 1)
-        group = config.num_attention_heads // config.num_key_value_heads
-        bias = attention_bias(visible[None], group, states.dtype)
-        keys, values = self._memory[:, :, : visible.shape[1]].split(1)
-        attended = attend(head.queries(inputs, positions), keys, values, bias)
-        return head.predict(head.finish(states, attended))
-
-    def _store(self, first: int, rows: Tensor) -> None:
-        end, old = first + rows.shape[2], self._memory
-        if not old.numel() or end > old.shape[2]:
-            self._memory = rows.new_empty(2, rows.shape[1], 2 * end, rows.shape[3])
-            if first:
-                self._memory[:, :, :first] = old[:, :, :first]
-        self._memory[:, :, first:end] = rows
-
-
-def _best_nodes(pool: list[list[float]], count: int) -> tuple[list[int], list[int], list[float]]:
-    """In pool order. A tie goes to the earlier node, so that no node is kept without its parent."""
-    tokens, parents, scores = pool
-    kept = sorted(sorted(range(len(scores)), key=lambda index: -scores[index])[:count])
-    numbers = {0: 0} | {index + 1: number for number, index in enumerate(kept, 1)}
-    return (
-        [int(tokens[index]) for index in kept],
-        [numbers[int(parents[index])] for index in kept],
-        [scores[index] for index in kept],
-    )
+    def make_room(self, span: int) -> None:
+        if span > (old := self.memory).shape[2]:
+            self.memory = self._head.new_memory(1, span * 3 // 2)
+            self.memory[:, :, : old.shape[2]] = old

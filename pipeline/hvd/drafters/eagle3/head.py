@@ -1,20 +1,24 @@
 """A head's arithmetic, all but the attention itself. Drafting and training share it."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding, rms_norm
 
 from hvd.base.errors import HVDError
-from hvd.drafters.eagle3.config import HeadConfig
 from hvd.targets.lean.layers import Rotation, gated_mlp
 from hvd.targets.lean.linear import Linear, side_by_side
 
+if TYPE_CHECKING:
+    from hvd.drafters.eagle3.config import HeadConfig
+
 _ATTENTION, _MLP = "midlayer.self_attn", "midlayer.mlp"
+_EMBEDDING = "embed_tokens.weight"  # without it, the head shares the target's
 
 
-def weight_shapes(config: HeadConfig) -> dict[str, tuple[int, ...]]:
+def weight_shapes(config: "HeadConfig") -> dict[str, tuple[int, ...]]:
     hidden, inner, tapped = config.hidden_size, config.intermediate_size, config.target_hidden_size
     queries = config.num_attention_heads * config.head_dim
     keys = config.num_key_value_heads * config.head_dim
@@ -42,19 +46,29 @@ def weight_shapes(config: HeadConfig) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
+def check_tensors(name: str, config: "HeadConfig", tensors: Mapping[str, Tensor]) -> None:
+    """A tensor that is left over shows a part of the head that the config does not turn on."""
+    shapes = {f"{key}.weight": shape for key, shape in weight_shapes(config).items()}
+    if _EMBEDDING in tensors or config.hidden_size != config.target_hidden_size:
+        shapes[_EMBEDDING] = config.vocab_size, config.hidden_size
+    for key, shape in shapes.items():
+        if not isinstance(tensor := tensors.get(key), Tensor) or tensor.shape != shape:
+            raise _damaged(name, f"{key} is missing or not of shape {list(shape)}")
+    extra = tensors.keys() - shapes.keys() - {"d2t", "t2d"}
+    if unused := sorted(key for key in extra if not key.endswith("rotary_emb.inv_freq")):
+        raise HVDError(
+            f"The EAGLE3 head {name} has the tensor {unused[0]}, for which its config.json gives "
+            "no use; correct the config, or choose another head."
+        )
+
+
 def checked_weights(
-    name: str, config: HeadConfig, tensors: Mapping[str, Tensor], target_embedding: Tensor
+    name: str, config: "HeadConfig", tensors: Mapping[str, Tensor], target_embedding: Tensor
 ) -> dict[str, Tensor]:
     """On the target's device and in its dtype, with the embedding and each draft index's id."""
-    shapes = {**weight_shapes(config), "embed_tokens": (config.vocab_size, config.hidden_size)}
-    found = {"embed_tokens.weight": target_embedding, **tensors}
-    weights = {}
-    for key, shape in shapes.items():
-        tensor = found.get(f"{key}.weight")
-        if not isinstance(tensor, Tensor) or tensor.shape != shape:
-            raise _damaged(name, f"{key}.weight is missing or not of shape {list(shape)}")
-        weights[key] = tensor.to(target_embedding)
-
+    check_tensors(name, config, tensors)
+    weights = {key: tensors[f"{key}.weight"].to(target_embedding) for key in weight_shapes(config)}
+    weights["embed_tokens"] = tensors.get(_EMBEDDING, target_embedding).to(target_embedding)
     ids = torch.arange(config.draft_vocab_size)
     if config.draft_vocab_size != config.vocab_size:
         if "d2t" not in tensors or tensors["d2t"].shape != ids.shape:
@@ -76,12 +90,13 @@ class Eagle3Head:
 
     def __init__(
         self,
-        config: HeadConfig,
+        config: "HeadConfig",
         weights: Mapping[str, Tensor],
         make_linear: Callable[[Sequence[Tensor]], Linear] = side_by_side,
     ) -> None:
         self.config = config
         self.target_ids = weights["target_ids"]
+        self.device = self.target_ids.device
         self._embedding = weights["embed_tokens"]
         self._norms = {key: weight for key, weight in weights.items() if "norm" in key}
         self._fc = make_linear([weights["fc"]])
@@ -91,8 +106,13 @@ class Eagle3Head:
         self._gate_up = make_linear([weights[f"{_MLP}.{part}_proj"] for part in ("gate", "up")])
         self._down = make_linear([weights[f"{_MLP}.down_proj"]])
         self._lm_head = make_linear([weights["lm_head"]])
-        steps = torch.arange(0, config.head_dim, 2, device=self.target_ids.device)
+        steps = torch.arange(0, config.head_dim, 2, device=self.device)
         self._frequencies = 1 / config.rope_theta ** (steps.float() / config.head_dim)
+
+    def new_memory(self, requests: int, rows: int) -> Tensor:
+        """Keys, then values: [requests, 2 * kv_heads, rows, dim]."""
+        heads = 2 * self.config.num_key_value_heads
+        return self._embedding.new_zeros(requests, heads, rows, self.config.head_dim)
 
     def fuse(self, features: Tensor) -> Tensor:
         """The state of committed positions, from the target's three hidden states."""

@@ -12,6 +12,8 @@ from hvd.drafters.eagle3.head import Eagle3Head, checked_weights, weight_shapes
 from hvd.drafters.eagle3.weights import read_tensors, weight_file
 from hvd.targets.model import Model
 
+_TRAINERS_ROPE_THETA = 10_000.0  # the official trainer uses it, whatever a head declares
+
 
 @dataclass(frozen=True)
 class Eagle3Kind:
@@ -31,6 +33,11 @@ class Eagle3Kind:
 
     def count_parameters(self) -> int:
         return sum(map(math.prod, weight_shapes(self.config).values()))
+
+    def alternatives(self) -> list[DraftSettings]:
+        if self.settings.rope_theta or self.config.rope_theta == _TRAINERS_ROPE_THETA:
+            return []
+        return [self.settings.model_copy(update={"rope_theta": _TRAINERS_ROPE_THETA})]
 
     def load(self, model: Model, tokenizer: Any) -> Eagle3:
         name, config, settings = self.name, self.config, self.settings

@@ -4,33 +4,30 @@ import json
 import os
 import shlex
 import sys
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from importlib.metadata import entry_points
 from typing import Any, NoReturn
 
+from hvd.base.constants import SERVED_DRAFT_TOKENS
 from hvd.base.errors import HVDError
-from hvd.base.settings import SERVED_DRAFT_TOKENS
 from hvd.bundle.predictor import Predictor
-from hvd.drafters.eagle3.config import read_head_config
-from hvd.engine.methods import make_policy
 from hvd.serving.settings import ServingSettings
-from hvd.serving.vllm.settings import CONFIG_KEY, check_vllm
+from hvd.serving.vllm.head_folder import served_head
+from hvd.serving.vllm.plugin import COUNTERS, NAME, WITH_HEAD
+from hvd.serving.vllm.settings import CONFIG_KEY, check_vllm, needs_own_worker
 from hvd.targets.loading import load_config, load_tokenizer
 
 WORKER = "hvd.serving.vllm_worker.Worker"
 NO_HEAD = "hvd.serving.vllm_worker.NoHead"
 
-_ENVIRONMENT = {"VLLM_USE_V2_MODEL_RUNNER": "0"}
 _UNLESS_SET = {
+    COUNTERS: "1",
     "VLLM_NO_USAGE_STATS": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     **({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}),
 }
-# With it, the server's /metrics also shows the counters of the worker's process.
-_METRICS_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 _OURS = (
     "--speculative-config",
     "-sc",
@@ -49,17 +46,16 @@ class Launch:
 
     def as_text(self) -> str:
         words = [f"{name}={shlex.quote(value)}" for name, value in self.environment.items()]
-        words.append(f'{_METRICS_FOLDER}="$(mktemp -d)"')
         return " ".join([*words, shlex.join(["vllm", "serve", *self.arguments])])
 
     def run(self) -> NoReturn:
         """vLLM takes this process's place, and so gets its signals."""
-        check_vllm()
-        environment = {**os.environ, **self.environment}
-        if _METRICS_FOLDER not in environment:
-            environment[_METRICS_FOLDER] = tempfile.mkdtemp(prefix="hvd-metrics-")
+        if warning := check_vllm():
+            print(f"Warning: {warning}", file=sys.stderr, flush=True)
+        if not entry_points(group="vllm.general_plugins", name=NAME):
+            raise HVDError("vLLM cannot find HVD's plug-in; install hvd again with pip.")
         command = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve"]
-        os.execve(sys.executable, [*command, *self.arguments], environment)
+        os.execve(sys.executable, [*command, *self.arguments], {**os.environ, **self.environment})
 
 
 def plan_launch(
@@ -69,61 +65,83 @@ def plan_launch(
     head: str | None = None,
     uses_head: bool = True,
     draft_tokens: int = SERVED_DRAFT_TOKENS,
+    is_adaptive: bool = False,
 ) -> Launch:
-    """`options` are the user's own for vLLM, and win over our defaults."""
-    predictor = Predictor.load(settings.bundle)
-    make_policy(settings.method_for(predictor), predictor)
-    settings = settings.model_copy(update={"bundle": str(predictor.bundle.folder.absolute())})
-    target = predictor.bundle.manifest.target
-    if model:
-        predictor.check_tokens(target.vocab_size, load_tokenizer(model))
+    """For the installed vLLM, or else the newest. The user's `options` win over our defaults."""
     if head and not uses_head:
         raise HVDError("--head and --no-head are both given; remove one.")
-    head = _find_head(predictor, head, model) if uses_head else None
-
-    drafts: dict[str, Any] = {"method": "custom_class", "model": NO_HEAD}
-    if head:
-        drafts = {"method": "eagle3", "model": head, "disable_padded_drafter_batch": True}
     if options and not options[0].startswith("-"):
         raise HVDError(f"{options[0]} is not an option; to replace the target, use --model.")
-    options, additional = _without_additional_config(options)
     given = {_name(option) for option in options}
     if clashes := given.intersection(_OURS):
         raise HVDError(f"hvd serve decides {min(clashes)} itself; remove it, or edit --print's.")
+
+    predictor = Predictor.load(settings.bundle)
+    target = predictor.bundle.manifest.target
+    name, revision = (model, None) if model else (target.model, target.revision)
+    if model:
+        predictor.check_tokens(target.vocab_size, load_tokenizer(model))
+    settings.check(
+        predictor, load_config(model).get_text_config().vocab_size if model else target.vocab_size
+    )
+    if uses_head and (head or predictor.bundle.manifest.drafter.model):
+        head = served_head(predictor, head, load_config(name, revision))
+    ours = settings.model_dump(exclude_defaults=True)
+    ours["bundle"] = str(predictor.bundle.folder.absolute())
+    if settings.cache:
+        ours["cache"] = str(settings.cache_file)
+
     defaults = {"--host": "127.0.0.1", "--dtype": target.dtype}
-    if given.isdisjoint(("-cc", "--enforce-eager")):
-        # With whole-step graphs, vLLM pads every step to a multiple of the longest draft.
+    if settings.cache:  # by default, vLLM kills its workers at once
+        defaults["--shutdown-timeout"] = "60"
+    if revision:
+        defaults["--revision"] = revision
+    if not is_adaptive and given.isdisjoint(("-cc", "--enforce-eager")):
+        # Whole-step graphs are only for steps in which every draft has the full length.
         defaults["--compilation-config"] = json.dumps({"cudagraph_mode": "PIECEWISE"})
-    if target.revision and not model:
-        defaults["--revision"] = target.revision
-    ours = {
-        **{name: value for name, value in defaults.items() if name not in given},
-        "--worker-cls": WORKER,
-        "--speculative-config": json.dumps({**drafts, "num_speculative_tokens": draft_tokens}),
-        "--additional-config": json.dumps(
-            {**additional, CONFIG_KEY: settings.model_dump(exclude_defaults=True)}
-        ),
-    }
-    words = [word for pair in ours.items() for word in pair]
-    return Launch(
-        [model or target.model, *words, "--no-async-scheduling", *options],
-        {**_ENVIRONMENT, **{name: os.environ.get(name, it) for name, it in _UNLESS_SET.items()}},
-    )
+    words = [word for pair in defaults.items() if pair[0] not in given for word in pair]
+    build = _with_worker if needs_own_worker() else _with_plugin
+    arguments, environment = build(ours, head, draft_tokens, is_adaptive, options)
+    unless_set = {name: os.environ.get(name, value) for name, value in _UNLESS_SET.items()}
+    return Launch([name, *words, *arguments], environment | unless_set)
 
 
-def _find_head(predictor: Predictor, given: str | None, model: str | None) -> str | None:
-    """A bundle's drafter may also be a small model, which has no place in the server."""
-    settings, target = predictor.bundle.drafter(), predictor.bundle.manifest.target
-    name = given or settings.model
-    config = read_head_config(name, settings) if name else None
-    if given and not config:
-        raise HVDError(f"{given} is not an EAGLE3 head; give one, or use --no-head.")
-    if not (name and config):
-        return None
-    config.check_target(
-        name, load_config(model or target.model, None if model else target.revision)
-    )
-    return str(Path(name).absolute()) if Path(name).is_dir() else name
+def _with_plugin(
+    settings: dict[str, Any],
+    head: str | None,
+    tokens: int,
+    is_adaptive: bool,
+    options: Sequence[str],
+) -> tuple[list[str], dict[str, str]]:
+    drafts: dict[str, Any] = {"method": WITH_HEAD, "model": head} if head else {"method": NAME}
+    drafts |= {"num_speculative_tokens": tokens, "speculator_options": settings}
+    if is_adaptive:
+        drafts["enable_adaptive_verification"] = True
+    scheduling = [] if is_adaptive else ["--no-async-scheduling"]
+    allowed = os.environ.get("VLLM_PLUGINS")
+    environment = {} if allowed is None else {"VLLM_PLUGINS": f"{allowed},{NAME}".lstrip(",")}
+    return ["--speculative-config", json.dumps(drafts), *scheduling, *options], environment
+
+
+def _with_worker(
+    settings: dict[str, Any],
+    head: str | None,
+    tokens: int,
+    is_adaptive: bool,
+    options: Sequence[str],
+) -> tuple[list[str], dict[str, str]]:
+    if is_adaptive:
+        raise HVDError("--adaptive-verification needs vLLM 0.35 or later; upgrade, or remove it.")
+    drafts: dict[str, Any] = {"method": "custom_class", "model": NO_HEAD}
+    if head:
+        drafts = {"method": "eagle3", "model": head, "disable_padded_drafter_batch": True}
+    options, additional = _without_additional_config(options)
+    arguments = [
+        *("--worker-cls", WORKER),
+        *("--speculative-config", json.dumps({**drafts, "num_speculative_tokens": tokens})),
+        *("--additional-config", json.dumps({**additional, CONFIG_KEY: settings})),
+    ]
+    return [*arguments, "--no-async-scheduling", *options], {"VLLM_USE_V2_MODEL_RUNNER": "0"}
 
 
 def _name(option: str) -> str:

@@ -1,22 +1,58 @@
-"""How the settings reach the worker, and which vLLM both ends accept."""
+"""Which vLLM is installed, and how the settings reach its workers."""
 
-from collections.abc import Mapping
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
+from packaging.version import Version
 from pydantic import ValidationError
 
 from hvd.base.errors import HVDError
 from hvd.base.settings import first_problem
+from hvd.bundle.predictor import Predictor
 from hvd.serving.settings import ServingSettings
+from hvd.targets.loading import load_tokenizer
 
-TESTED_VLLM = "0.33.0"
-CONFIG_KEY = "hvd"  # in vLLM's --additional-config
+TESTED_VLLM = ("0.33.0", "0.35.0", "0.36.0")
+CONFIG_KEY = "hvd"  # in the --additional-config of vLLM 0.33
+CURE = f"run `pip install vllm=={TESTED_VLLM[-1]}`"
 
 
-def read_settings(additional_config: Mapping[str, Any]) -> ServingSettings:
+def installed_vllm() -> Version | None:
     try:
-        return ServingSettings.model_validate(additional_config.get(CONFIG_KEY, {}))
+        return Version(version("vllm"))
+    except PackageNotFoundError:
+        return None
+
+
+def needs_own_worker() -> bool:
+    """vLLM 0.33 has no plug-in interface for speculation."""
+    found = installed_vllm()
+    return found is not None and found.release[:2] == (0, 33)
+
+
+def check_vllm() -> str | None:
+    """Returns a warning for a version that may work. Its workers then check its interface."""
+    found = installed_vllm()
+    if found is None:
+        raise HVDError(f"vLLM is not installed; {CURE}.")
+    if found.release[:2] < (0, 33):
+        raise HVDError(f"HVD needs a newer vLLM than {found}; {CURE}.")
+    if found.release[:2] == (0, 34):
+        raise HVDError(f"vLLM {found} does not tell a drafter about its requests; {CURE}.")
+    if found.public in TESTED_VLLM:
+        return None
+    return f"HVD has not been tested with vLLM {found}, only with {', '.join(TESTED_VLLM)}."
+
+
+def require(missing: list[str]) -> None:
+    """`missing` names the parts of vLLM that HVD needs and did not find."""
+    if missing:
+        raise HVDError(f"vLLM {installed_vllm()} lacks {', '.join(missing)}; {CURE}.")
+
+
+def read_settings(fields: object) -> ServingSettings:
+    try:
+        return ServingSettings.model_validate(fields or {})
     except ValidationError as error:
         raise HVDError(
             f"Cannot use the settings for serving ({first_problem(error)}); "
@@ -24,12 +60,10 @@ def read_settings(additional_config: Mapping[str, Any]) -> ServingSettings:
         ) from error
 
 
-def check_vllm() -> None:
-    """The hooks are private to vLLM, and may change with any release."""
-    cure = f"run `pip install vllm=={TESTED_VLLM}`"
-    try:
-        found = version("vllm")
-    except PackageNotFoundError:
-        raise HVDError(f"vLLM is not installed; {cure}.") from None
-    if found.partition("+")[0] != TESTED_VLLM:
-        raise HVDError(f"HVD has not been tested with vLLM {found}; {cure}.")
+def check_bundle(settings: ServingSettings, model_config: Any) -> Predictor:
+    """Against vLLM's description of the target."""
+    predictor, vocabulary = Predictor.load(settings.bundle), model_config.get_vocab_size()
+    if vocabulary != predictor.bundle.manifest.target.vocab_size:  # it may only be padded
+        predictor.check_tokens(vocabulary, load_tokenizer(model_config.tokenizer))
+    settings.check(predictor, vocabulary)
+    return predictor

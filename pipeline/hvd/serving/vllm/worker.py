@@ -1,15 +1,6 @@
-"""All contact with vLLM's internals: a worker whose model runner asks the proposer for drafts."""
+"""vLLM 0.33, which has no plug-in interface: a worker whose runner asks the proposer for drafts."""
 
-from hvd.native.logits import top_tokens
-from hvd.serving.head_schedule import HeadSchedule
-from hvd.serving.step import BatchRow
-from hvd.serving.vllm.launch import WORKER
-
-# ruff: noqa: E402
-from hvd.serving.vllm.settings import check_vllm, read_settings
-
-check_vllm()
-
+import time
 from copy import copy
 from functools import partial
 from typing import Any
@@ -19,12 +10,14 @@ from vllm.platforms import current_platform
 from vllm.v1.sample import rejection_sampler
 
 from hvd.base.errors import HVDError
-from hvd.bundle.predictor import Predictor
-from hvd.serving.head_schedule import FIRST_DEPTH
+from hvd.base.transfers import to_host
+from hvd.native.logits import Predictions, top_on_device
+from hvd.serving.head_schedule import FIRST_DEPTH, HeadSchedule
 from hvd.serving.proposer import Proposer
-from hvd.serving.step import Step
+from hvd.serving.step import BatchRow, HeadDrafts, Step
+from hvd.serving.vllm.launch import WORKER
+from hvd.serving.vllm.settings import CONFIG_KEY, check_bundle, read_settings, require
 from hvd.serving.warm_up import compile_kernels
-from hvd.targets.loading import load_tokenizer
 
 if current_platform.is_cpu():
     from vllm.v1.worker.cpu_worker import CPUWorker as PlatformWorker
@@ -64,6 +57,12 @@ class Worker(PlatformWorker):  # type: ignore[misc]
             self.hooks.proposer.finish([*schedule.finished_req_ids, *renewed])
         return super().execute_model(schedule)
 
+    def shutdown(self) -> None:
+        if self.hooks and (proposer := self.hooks.proposer):
+            self.hooks.proposer = None
+            proposer.close()
+        super().shutdown()
+
 
 def check_config(config: Any) -> None:
     drafts, parallel = config.speculative_config, config.parallel_config
@@ -83,18 +82,22 @@ def check_config(config: Any) -> None:
         }
     if unmet := [need for need, is_met in needs.items() if not is_met]:
         raise HVDError(f"HVD needs {unmet[0]}; `hvd serve --print` shows a whole command.")
-    predictor = Predictor.load(read_settings(config.additional_config).bundle)
-    vocabulary = config.model_config.get_vocab_size()
-    if vocabulary != predictor.bundle.manifest.target.vocab_size:  # it may only be padded
-        predictor.check_tokens(vocabulary, load_tokenizer(config.model_config.tokenizer))
+    check_bundle(read_settings(config.additional_config.get(CONFIG_KEY)), config.model_config)
 
 
 def make_proposer(config: Any) -> Proposer:
-    settings, drafts = read_settings(config.additional_config), config.speculative_config
+    settings, drafts = (
+        read_settings(config.additional_config.get(CONFIG_KEY)),
+        config.speculative_config,
+    )
     vocabulary = config.model_config.get_vocab_size()
     compile_kernels(settings, vocabulary)
     in_lockstep = config.parallel_config.world_size > config.parallel_config.pipeline_parallel_size
-    head = HeadSchedule(in_lockstep) if drafts.method == "eagle3" else None
+    head = (
+        HeadSchedule("lockstep" if in_lockstep else "when asked")
+        if drafts.method == "eagle3"
+        else None
+    )
     return Proposer(settings, vocabulary, drafts.num_speculative_tokens, head)
 
 
@@ -120,10 +123,12 @@ def mend_sampling() -> None:
 
 class Hooks:
     def __init__(self, runner: Any) -> None:
+        hooked = ("_sample", "propose_draft_token_ids", "_input_fits_in_drafter")
+        require([f"GPUModelRunner.{name}" for name in hooked if not hasattr(runner, name)])
         self.proposer: Proposer | None = None
         self._runner = runner
         self._has_head = runner.speculative_config.method == "eagle3"
-        self._logits: Any = None
+        self._top: list[torch.Tensor] = []
         self._head_probabilities: list[torch.Tensor] = []
 
         self._vllm_sample, runner._sample = runner._sample, self._sample
@@ -135,18 +140,20 @@ class Hooks:
             runner.drafter._greedy_sample = self._head_sample
 
     def _sample(self, logits: torch.Tensor, drafts: Any) -> Any:
-        self._logits = logits  # the sampler for drafts changes only copies
+        if self.proposer and self.proposer.wants_predictions:
+            self._top = top_on_device(logits)  # the sampler changes them in place
         return self._vllm_sample(logits, drafts)
 
     def _propose(self, schedule: Any, sampled: list[list[int]], *others: Any) -> list[list[int]]:
         run_head = partial(self._run_head, schedule, sampled, others) if self._has_head else None
-        drafts = {}
+        chains = {}
         if self.proposer:
-            drafts = self.proposer.propose(partial(self._read_step, schedule, sampled), run_head)
+            chains = self.proposer.propose(partial(self._read_step, schedule, sampled), run_head)
         elif run_head:
             run_head(FIRST_DEPTH)
-        self._logits = None
-        return [drafts.get(name, []) for name in self._runner.input_batch.req_ids]
+        self._top = []
+        names = self._runner.input_batch.req_ids
+        return [list(chains[name].tokens[1:]) if name in chains else [] for name in names]
 
     def _read_step(self, schedule: Any, sampled: list[list[int]]) -> Step:
         runner, batch = self._runner, self._runner.input_batch
@@ -163,25 +170,27 @@ class Hooks:
                     schedule.num_scheduled_tokens[name],
                     min(request.num_prompt_tokens + most, runner.max_model_len),
                     name not in batch.greedy_reqs,
+                    request.sampling_params.structured_outputs is not None,
                 )
             )
-        return Step(rows, partial(top_tokens, self._logits))
+        return Step(rows, Predictions(*to_host(self._top)) if self._top else None)
 
     def _run_head(
         self, schedule: Any, sampled: list[list[int]], others: tuple[Any, ...], depth: int
-    ) -> tuple[list[list[int]], list[list[float]]]:
+    ) -> HeadDrafts:
         *_sampling_and_hidden_states, attention, _slots = others
         room = self._runner.effective_drafter_max_model_len - attention.max_seq_len
         if room < 0:
-            return [], []
-        schedule = copy(schedule)
+            return HeadDrafts([], [], 0.0)
+        schedule, started = copy(schedule), time.perf_counter()
         # vLLM reserves slots for no more than its number of speculative tokens.
         schedule.num_spec_tokens_to_schedule = min(depth, room, self._runner.num_spec_tokens)
         self._head_probabilities = []
         tokens = self._vllm_propose(schedule, sampled, *others)
         if not self._head_probabilities:
-            return [], []
-        return tokens.tolist(), torch.stack(self._head_probabilities, 1).tolist()
+            return HeadDrafts([], [], time.perf_counter() - started)
+        tokens, steps = to_host([tokens, torch.stack(self._head_probabilities, 1)])
+        return HeadDrafts(tokens.tolist(), steps.tolist(), time.perf_counter() - started)
 
     def _head_sample(self, hidden: torch.Tensor) -> torch.Tensor:
         logits = self._runner.drafter.model.compute_logits(hidden)

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding, rms_norm
 
-from hvd.targets.lean.layers import Rotation, attend, attention_bias, gated_mlp
+from hvd.targets.lean.attention import attention_over
+from hvd.targets.lean.layers import Rotation, gated_mlp
 from hvd.targets.lean.linear import Linear, side_by_side
 from hvd.targets.slots import Inputs
 
 FAMILIES = ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+PLAIN_WEIGHTS: set[type] = {nn.Parameter}  # a subclass may be quantised
 _FIXED_ROTATIONS = ("default", "linear", "llama3", "yarn")
 
 
@@ -38,7 +40,7 @@ def is_supported(model: Any) -> bool:
         and config.rope_parameters["rope_type"] in _FIXED_ROTATIONS
         and not _has_window(config)
         and all(type(module) is nn.Linear for module in projections)
-        and all(type(module.weight) is nn.Parameter for module in projections)
+        and all(type(module.weight) in PLAIN_WEIGHTS for module in projections)
         and not any(map(_is_hooked, model.modules()))
         and len({(weight.device, weight.dtype) for weight in model.parameters()}) == 1
     )
@@ -110,10 +112,9 @@ class LeanModel:
         """
         batch, tokens = inputs.tokens.shape
         heads, kv_heads, dim = self.heads, self.kv_heads, self.head_dim
-        bias = attention_bias(inputs.visible(memory.shape[3]), heads // kv_heads, self.dtype)
+        attend = attention_over(memory[0], heads, inputs.starts, inputs.ancestry)
         rotation = Rotation.at(inputs.positions, self.frequencies, self.dtype, self.rotation_scale)
         places = inputs.slots[:, None, :, None].expand(-1, 2 * kv_heads, -1, dim)
-        keys, values = (half.unbind() for half in memory.chunk(2, 2))
 
         ids = inputs.tokens.reshape(-1)
         hidden = embedding(ids if real is None else ids[real], self.embedding)
@@ -130,7 +131,7 @@ class LeanModel:
                 torch.mul(self._normalise(qk, None), layer.qk_norm, out=qk)
             rotation.apply_(qk)
             store.scatter_(2, places, qkv[:, :, heads:].transpose(1, 2))
-            mixed = attend(qkv[:, :, :heads], keys[number], values[number], bias)
+            mixed = attend(qkv[:, :, :heads], store)
             hidden = layer.output(mixed if real is None else mixed[real]).add_(hidden)
             normalised = self._normalise(hidden, layer.mlp_norm)
             hidden = gated_mlp(normalised, layer.gate_up, layer.down).add_(hidden)

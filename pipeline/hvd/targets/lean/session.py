@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
-from hvd.targets.interface import Block, Drafts, Scores, Session, to_device
+from hvd.base.transfers import to_device
+from hvd.targets.interface import Block, Drafts, Scores, Session
 from hvd.targets.lean.model import LeanModel
 from hvd.targets.slots import KeysAndValues, SlotSession, by_row, pad_blocks, tree_rows
 
@@ -18,15 +19,19 @@ class LeanTarget:
         self.device = model.device
 
     def open(self, rows: int, tokens: int, taps: Sequence[int] = ()) -> Session:
-        return LeanSession(self.model, self.model.new_memory(rows, tokens), taps)
+        return LeanSession(self.model, rows, taps, tokens)
 
 
 class LeanSession(SlotSession):
-    def __init__(self, model: LeanModel, memory: Tensor, taps: Sequence[int]) -> None:
-        super().__init__(memory.shape[1])
-        self.memory = memory
+    def __init__(self, model: LeanModel, rows: int, taps: Sequence[int], tokens: int = 0) -> None:
+        super().__init__(rows)
+        self._memory = model.new_memory(rows, tokens)
         self._model = model
         self._taps = taps
+
+    @property
+    def memory(self) -> Tensor:
+        return self._memory
 
     def _memory_of(self, row: int) -> Sequence[Tensor]:
         return [self.memory[:, row]]
@@ -54,5 +59,5 @@ class LeanSession(SlotSession):
     def _make_room(self, tokens: int) -> None:
         old = self.memory
         if tokens > old.shape[3]:
-            self.memory = self._model.new_memory(old.shape[1], max(tokens, old.shape[3] * 3 // 2))
+            self._memory = self._model.new_memory(old.shape[1], max(tokens, old.shape[3] * 3 // 2))
             self.memory[:, :, :, : old.shape[3]] = old

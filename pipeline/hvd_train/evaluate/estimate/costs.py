@@ -8,7 +8,6 @@ from typing import Any, Self
 import numpy as np
 
 from hvd.allocation.costs import WIDEST_PASS, PassCosts
-from hvd.targets.loading import load_config
 from hvd_train.common.config import ASSUMED_COSTS, Config
 from hvd_train.common.corpus import Trace, common_length, whole_prompts
 from hvd_train.common.footprint import Footprint
@@ -27,7 +26,7 @@ class ServerCosts:
     def of(cls, config: Config) -> Self:
         """Attention reads and multiplies as fast as the weights do, so the model's shape tells."""
         given, target = config.export.costs or ASSUMED_COSTS, config.target
-        size = Footprint.of(load_config(target.model, target.revision), target.dtype)
+        size = Footprint.of_target(target)
         pair = given.token * 2 * size.attention_width / size.parameters
         return cls(given.token, size.kv_bytes_per_token / size.weight_bytes, pair, given.proposer)
 

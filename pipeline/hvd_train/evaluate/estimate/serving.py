@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hvd.allocation.policy import Policy
-from hvd.base.settings import SERVED_DRAFT_TOKENS, CacheSettings
+from hvd.base.constants import SERVED_DRAFT_TOKENS
+from hvd.base.settings import CacheSettings
 from hvd.bundle.predictor import Predictor
 from hvd.bundle.warm_cache import WarmCache
 from hvd.cache.suffix_cache import SuffixCache
-from hvd.engine.methods import make_policy, served_method, served_policy
+from hvd.engine.methods import make_policy, served_policy
 from hvd_train.common.progress import progress
 from hvd_train.evaluate.estimate.costs import ServerCosts, prompt_sizes
 from hvd_train.simulation.cycles import Simulator
@@ -59,7 +60,7 @@ class ServingEstimate:
         }
 
     def methods(self, predictor: Predictor | None) -> dict[str, Any]:
-        method = served_method(predictor) if predictor else "suffix"
+        method = predictor.bundle.manifest.method if predictor else "suffix"
         settings = predictor.bundle.manifest.cache if predictor else _UNTRAINED
         policy, suffix = served_policy(method, predictor, False), make_policy("suffix", None)
         longer = _VLLM_SUFFIX.model_copy(update={"factor": LONGER_DRAFTS})

@@ -12,7 +12,7 @@ from transformers.optimization import get_linear_schedule_with_warmup
 
 from hvd.drafters.eagle3.config import HeadConfig
 from hvd.drafters.eagle3.head import Eagle3Head, weight_shapes
-from hvd.targets.lean.layers import attend, attention_bias
+from hvd.targets.lean.attention import masked_attention
 from hvd.targets.lean.linear import Linear
 from hvd_train.common.config import HeadTrainingConfig
 from hvd_train.training.eagle3.examples import Example, Features
@@ -33,8 +33,7 @@ def unroll(
     Row i of step r predicts output token i + r + 1. It sees the committed rows up to its own, and
     its own row of each earlier step: just what a node of that depth sees in a tree.
     """
-    config, device = head.config, features.device
-    group = config.num_attention_heads // config.num_key_value_heads
+    device = features.device
     positions = torch.arange(len(features), device=device)
     states = head.fuse(features)
     inputs = head.inputs(tokens[1:-1], states)
@@ -51,10 +50,10 @@ def unroll(
             inputs = head.inputs(tokens[first + 1 + step : -1], states)
             memory.append(head.keys_and_values(inputs, positions))
             sees.append(torch.eye(rows, dtype=torch.bool, device=device))
-        keys, values = torch.cat(memory, 2).split(1)
+        stored = torch.cat(memory, 2).flatten(0, 1)[None]
         visible = torch.cat([part[:rows] for part in sees], 1)
-        bias = attention_bias(visible[None], group, keys.dtype)
-        attended = attend(head.queries(inputs, positions), keys, values, bias)
+        attend = masked_attention(stored, head.config.num_attention_heads, visible[None])
+        attended = attend(head.queries(inputs, positions), stored)
         predicted, states = head.predict(head.finish(states, attended))
         logits.append(predicted)
     return logits

@@ -136,18 +136,5 @@ def save_head(folder: Path, config: HeadConfig, weights: dict[str, Tensor], ids:
     tensors["d2t"] = ids - torch.arange(len(ids))
     tensors["t2d"] = torch.zeros(config.vocab_size, dtype=torch.bool).index_fill_(0, ids, True)
     (folder / "model.safetensors").write_bytes(safetensors.torch.save(tensors, {"format": "pt"}))
-    sizes = config.model_dump(exclude={"target_layers", "target_hidden_size"})
-    write_json(
-        folder / "config.json",
-        {
-            "architectures": ["LlamaForCausalLMEagle3"],
-            "model_type": "llama",
-            "num_hidden_layers": 1,
-            "hidden_act": "silu",
-            "tie_word_embeddings": False,
-            "torch_dtype": "bfloat16",
-            **{key: value for key, value in sizes.items() if value is not False},
-            "eagle_aux_hidden_state_layer_ids": config.target_layers,
-            FORMAT_KEY: FORMAT_VERSION,
-        },
-    )
+    fields = {**config.spelled_out(), "torch_dtype": "bfloat16", FORMAT_KEY: FORMAT_VERSION}
+    write_json(folder / "config.json", fields)

@@ -1,0 +1,7 @@
+"""Numbers that decoding and its settings share."""
+
+PAPER_THRESHOLD = 6.0
+
+LONGEST_DRAFT = 256
+LARGEST_TREE = 64  # of hvd_tree, with the root
+SERVED_DRAFT_TOKENS = 32

@@ -1,0 +1,38 @@
+"""All that HVD reads or overrides in vLLM, so that a later one fails at its start, and by name."""
+
+import inspect
+from typing import Any
+
+from vllm.v1.core.sched.output import NewRequestData
+from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu.spec_decode.eagle.speculator import EagleSpeculator
+from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
+
+from hvd.serving.vllm.settings import require
+
+_ATTRIBUTES = {
+    BaseSpeculator: "add_request on_requests_finished update_max_model_len shutdown",
+    GPUModelRunner: "take_draft_token_ids",
+    NewRequestData: "req_id prefill_token_ids prompt_len sampling_params",
+    InputBatch: (
+        "req_ids num_reqs idx_mapping cu_num_logits num_scheduled_tokens num_draft_tokens_per_req"
+    ),
+}
+_OF_HEAD = {EagleSpeculator: "compute_draft_logits _configure_decode_metadata_update"}
+_OF_STATES = "all_token_ids total_len draft_tokens max_model_len vocab_size num_speculative_steps"
+_PARAMETERS = {
+    "propose": "input_batch num_sampled dummy_run num_speculative_tokens",
+    "add_request": "new_req_data",
+}
+
+
+def check_interface(states: Any, has_head: bool) -> None:
+    missing = [f"RequestState.{name}" for name in _OF_STATES.split() if not hasattr(states, name)]
+    for owner, names in (_ATTRIBUTES | (_OF_HEAD if has_head else {})).items():
+        present = [*dir(owner), *getattr(owner, "__dataclass_fields__", ())]
+        missing += [f"{owner.__name__}.{name}" for name in names.split() if name not in present]
+    require(missing)
+    for method, names in _PARAMETERS.items():
+        taken = inspect.signature(getattr(BaseSpeculator, method)).parameters
+        require([f"{name} in {method}" for name in names.split() if name not in taken])

@@ -1,0 +1,73 @@
+"""HVD's two speculative methods, as the plug-in interface of vLLM 0.35 describes them."""
+
+# mypy: allow-subclassing-any
+
+from typing import Any
+
+from vllm.logger import init_logger
+from vllm.v1.worker.gpu.spec_decode.eagle.config import Eagle3SpeculatorConfig
+from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
+
+from hvd.base.constants import LARGEST_TREE, SERVED_DRAFT_TOKENS
+from hvd.base.errors import HVDError
+from hvd.bundle.predictor import Predictor
+from hvd.serving.vllm.head_folder import served_head
+from hvd.serving.vllm.plugin import NAME, WITH_HEAD
+from hvd.serving.vllm.settings import check_bundle, check_vllm, read_settings
+
+log = init_logger("vllm.hvd")  # vLLM shows only the loggers under its own
+
+_PADDED_DRAFT_TOKENS = 8
+
+
+class CacheConfig(SpeculatorConfig):
+    speculator_class = "hvd.serving.vllm.speculators.CacheSpeculator"
+    supported_options = frozenset({"speculator_options"})
+    adaptive_verification_uses_draft_logits = False
+
+    @classmethod
+    def default_model(cls, spec: Any) -> str:
+        return NAME
+
+    @classmethod
+    def configure(cls, spec: Any) -> None:
+        if spec.model not in (None, NAME):
+            raise HVDError(f"The method {NAME} takes no model; use {WITH_HEAD} for a head.")
+        _prepare(spec)
+        super().configure(spec)
+
+
+class HeadConfig(Eagle3SpeculatorConfig):
+    speculator_class = "hvd.serving.vllm.speculators.HeadSpeculator"
+    supported_options = Eagle3SpeculatorConfig.supported_options | {"speculator_options"}
+    supports_watermarking = False
+
+    @classmethod
+    def default_model(cls, spec: Any) -> None:
+        """`configure` takes the bundle's."""
+
+    @classmethod
+    def configure(cls, spec: Any) -> None:
+        spec.model = served_head(_prepare(spec), spec.model, spec.target_model_config.hf_config)
+        if spec.model is None:
+            raise HVDError(
+                f"The bundle has no EAGLE3 head; give a model, or use the method {NAME}."
+            )
+        super().configure(spec)
+
+
+def _prepare(spec: Any) -> Predictor:
+    if warning := check_vllm():
+        log.warning_once(warning)
+    if spec.num_speculative_tokens is None:  # by default, vLLM verifies padding too
+        cuts = spec.enable_adaptive_verification
+        spec.num_speculative_tokens = SERVED_DRAFT_TOKENS if cuts else _PADDED_DRAFT_TOKENS
+    needs = {
+        f"num_speculative_tokens under {LARGEST_TREE}": spec.num_speculative_tokens < LARGEST_TREE,
+        # Otherwise the cache's tokens would be judged by the head's logits.
+        "draft_sample_method=greedy": spec.draft_sample_method == "greedy",
+        "use_local_argmax_reduction=false": not spec.use_local_argmax_reduction,
+    }
+    if unmet := [need for need, is_met in needs.items() if not is_met]:
+        raise HVDError(f"HVD needs {unmet[0]}; correct --speculative-config.")
+    return check_bundle(read_settings(spec.speculator_options), spec.target_model_config)

@@ -1,0 +1,32 @@
+"""The entry point that every process of vLLM calls, whether or not it will use HVD."""
+
+import os
+from contextlib import suppress
+from functools import cache
+from tempfile import TemporaryDirectory
+
+NAME = "hvd"  # of the entry point, and of the method without a head
+WITH_HEAD = "hvd_eagle3"
+COUNTERS = "HVD_COUNTERS"  # set to 1, the server's /metrics also shows those of its workers
+_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
+
+
+def register() -> None:
+    if os.environ.get(COUNTERS) == "1" and _FOLDER not in os.environ:
+        _share_counters()
+    with suppress(ImportError):  # before 0.34, `hvd serve` brings its own worker
+        from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
+
+        register_speculative_method(NAME, "hvd.serving.vllm.methods.CacheConfig")
+        register_speculative_method(WITH_HEAD, "hvd.serving.vllm.methods.HeadConfig")
+
+
+@cache  # which keeps the folder until the process exits
+def _share_counters() -> TemporaryDirectory[str]:
+    """The first process makes a folder for the counters, and those that it starts inherit it."""
+    from prometheus_client import values
+
+    folder = TemporaryDirectory(prefix="hvd-counters-")
+    os.environ[_FOLDER] = folder.name
+    values.ValueClass = values.get_value_class()  # type: ignore[no-untyped-call]
+    return folder

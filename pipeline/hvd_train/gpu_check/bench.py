@@ -1,0 +1,78 @@
+"""What the checks share: the model under test, and ways to time it and to count its waits."""
+
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from hvd.base.errors import HVDError
+from hvd.base.machine import free_bytes
+from hvd.targets.lean.fixed import FixedTarget
+from hvd.targets.lean.graphs import span_of
+from hvd.targets.model import Model
+from hvd_train.common.footprint import GB, Footprint
+from hvd_train.gpu_check.models import Method, Shape, every_method, random_model
+
+Row = dict[str, Any]  # of a table of results; its "fault" is None, or says what is wrong
+_ROUNDS = 7
+
+
+class Bench:
+    def __init__(self, shape: Shape, device: torch.device, dtype: torch.dtype) -> None:
+        self.shape, self.device = shape, device
+        self.backend = torch.get_device_module(device)
+        numbers = torch.ones(min(GB, free_bytes(device) // 8) // 4, device=device)
+        self.bytes_per_s = numbers.nbytes / self.time({"": numbers.sum})[""]
+        del numbers
+        torch.manual_seed(0)
+        self.stock = random_model(shape, device, dtype)
+        self.model, self.size = Model(self.stock), Footprint.of(self.stock.config, dtype)
+        if not isinstance(self.model.target, FixedTarget):
+            raise HVDError("HVD's own forward pass disagrees with the stock model's.")
+        self.target = self.model.target
+
+    @cached_property
+    def methods(self) -> dict[str, Method]:
+        return every_method(self.shape, self.model)
+
+    def fits(self, context: int) -> bool:
+        """With room to spare for the stock model's pass."""
+        self.model.release()
+        return 1.5 * span_of(context) * self.size.kv_bytes_per_token < free_bytes(self.device)
+
+    def limit(self, context: int) -> float:
+        """The seconds that it takes to read a pass's weights, keys and values once."""
+        weights = self.size.weight_bytes - self.model.embedding.nbytes
+        return (weights + context * self.size.kv_bytes_per_token) / self.bytes_per_s
+
+    def time(self, contenders: Mapping[Any, Callable[[], object]]) -> dict[Any, float]:
+        """Each one's median seconds. They take turns, after a round that is not counted."""
+        seconds: dict[Any, list[float]] = {name: [] for name in contenders}
+        for _ in range(1 + _ROUNDS):
+            for name, work in contenders.items():
+                self.backend.synchronize(self.device)
+                started = time.perf_counter()
+                work()
+                self.backend.synchronize(self.device)
+                seconds[name].append(time.perf_counter() - started)
+        return {name: statistics.median(times[1:]) for name, times in seconds.items()}
+
+    @contextmanager
+    def counting_waits(self) -> Iterator[Callable[[], int]]:
+        """Gives a function that says how often the host has waited for the device so far."""
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            self.backend.set_sync_debug_mode("warn")
+            try:
+                yield lambda: sum("called a synchronizing" in str(it.message) for it in caught)
+            finally:
+                self.backend.set_sync_debug_mode("default")
+
+
+def milliseconds(seconds: float) -> float:
+    return round(1000 * seconds, 3)
