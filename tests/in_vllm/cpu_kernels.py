@@ -6,6 +6,7 @@ They come from vLLM's own source package, without oneDNN and NUMA. It needs g++ 
 import hashlib
 import io
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -21,11 +22,6 @@ import torch
 from torch.utils.cpp_extension import include_paths, library_paths
 
 INDEX = "https://pypi.org/simple/vllm/"
-SOURCES = [
-    *("cpu_attn", "sgl-kernels/fla", "cpu_fused_moe", "torch_bindings", "utils", "cpu_isa"),
-    *("spec_decode_utils", "mamba_cpu", "sampling_kernels", "fp8_quant", "activation"),
-    *("layernorm", "mla_decode", "pos_encoding", "dynamic_4bit_int_moe_cpu"),
-]
 FLAGS = [
     *("-std=c++20", "-O1", "-fPIC", "-fopenmp", "-mf16c", "-mavx2", "-w"),
     *("-DVLLM_CPU_EXTENSION", "-DVLLM_NUMA_DISABLED"),
@@ -42,9 +38,16 @@ def unpack_sources(version, folder):
     if hashlib.sha256(archive).hexdigest() != entry["hashes"]["sha256"]:
         sys.exit("vLLM's source package does not match its checksum; try again.")
     with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
-        wanted = [member for member in tar if member.name.startswith(f"vllm-{version}/csrc/")]
+        wanted = [member for member in tar if re.match("[^/]+/(csrc|cmake)/", member.name)]
         tar.extractall(folder, wanted, filter="data")
     return folder / f"vllm-{version}" / "csrc"
+
+
+def source_names(root):
+    """Those of vLLM's own build for AVX2."""
+    recipe = (root / "cmake" / "cpu_extension.cmake").read_text()
+    listed = re.search(r"set\(VLLM_EXT_SRC_AVX2\s(.*?)\)", recipe, re.DOTALL)[1]
+    return [name for name in re.findall(r"csrc/cpu/(\S+)\.cpp", listed) if "dnnl" not in name]
 
 
 def build(version, library):
@@ -62,7 +65,7 @@ def build(version, library):
         return built
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        objects = list(pool.map(compile_one, SOURCES))
+        objects = list(pool.map(compile_one, source_names(csrc.parent)))
     libraries = [*(f"-L{path}" for path in library_paths()), "-ltorch", "-ltorch_cpu", "-lc10"]
     subprocess.run(["g++", "-shared", "-fopenmp", *objects, *libraries, "-o", library], check=True)
     shutil.rmtree(csrc.parent)
