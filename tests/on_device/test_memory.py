@@ -80,7 +80,10 @@ def test_the_dry_run_says_what_the_traces_take(device, state, tmp_path, megabyte
     assert estimate == pytest.approx(state.peak - before, rel=0.15)
 
 
-def test_traces_go_on_from_where_memory_ran_out(device, state, monkeypatch, capsys):
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError(), RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED")]
+)
+def test_traces_go_on_from_where_memory_ran_out(device, state, monkeypatch, capsys, error):
     """Another program takes the memory in the middle of a batch."""
     stock, prompts = tiny_model().to(device), [[row + 1] * 3 for row in range(6)]
     generator, accept, tokens = (
@@ -92,7 +95,7 @@ def test_traces_go_on_from_where_memory_ran_out(device, state, monkeypatch, caps
     def interrupted(request, *arguments):
         tokens.append(accept(request, *arguments))
         if len(tokens) == 4 * 8 + 3:
-            raise torch.OutOfMemoryError
+            raise error
         return tokens[-1]
 
     monkeypatch.setattr(Request, "accept", interrupted)

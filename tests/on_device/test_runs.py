@@ -74,7 +74,7 @@ def test_the_gpu_check_finds_a_wrong_kernel_and_goes_on_after_a_crash(
         return visible_keys(starts.clamp(max=90), ancestry, span)
 
     def crashing(bench):
-        raise RuntimeError("an illegal memory access")
+        raise RuntimeError("an illegal memory access in /home/someone/venv/kernel.so")
 
     visible_keys = attention.visible_keys
     monkeypatch.setattr(
@@ -88,4 +88,5 @@ def test_the_gpu_check_finds_a_wrong_kernel_and_goes_on_after_a_crash(
     result = hvd_train(None, tmp_path, "--check-gpu", "target.device=pretend", succeeds=False)
     assert "4 checks failed, first first: RuntimeError: an illegal memory" in error_of(result)
     faults = json.loads((tmp_path / "gpu_check.json").read_text())["faults"]
+    assert "access in .../kernel.so" in faults[0]
     assert "differs from attention in float32" in faults[-1]

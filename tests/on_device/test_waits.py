@@ -5,6 +5,7 @@ import pytest
 from heads import PROMPT, VECTORS, drafter_for, target
 from hvd import Decoder
 from hvd.drafters.eagle3.drafter import Eagle3
+from hvd.requests import rules
 from hvd.requests.options import Options
 from hvd.targets.lean.fixed import FixedTarget
 from tiny import stock_greedy, tiny_model
@@ -26,7 +27,7 @@ def run(decoder, prompts, state, tokens=8, **options):
 
 
 @pytest.mark.parametrize("method", ["greedy", "suffix", "drafter", "frequency_hybrid"])
-@pytest.mark.parametrize("options", [{}, {"temperature": 0.3, "top_p": 0.9, "top_k": 5, "seed": 1}])
+@pytest.mark.parametrize("options", [{}, {"temperature": 0.3, "top_k": 5, "seed": 1}])
 def test_a_batch_of_eight_waits_once_a_step(device, state, method, options):
     decoder = Decoder(tiny_model().to(device), method=method)
     assert isinstance(decoder._runtime.model.target, FixedTarget)
@@ -34,6 +35,17 @@ def test_a_batch_of_eight_waits_once_a_step(device, state, method, options):
     assert set(waits) == {1}
     on_cpu = Decoder(tiny_model(), method="greedy")
     assert outputs == [on_cpu.generate(prompt, 8, **options).token_ids for prompt in PROMPTS]
+
+
+def test_top_p_gives_the_same_tokens_past_the_nodes_that_are_chosen_ahead(
+    device, state, monkeypatch
+):
+    monkeypatch.setattr(rules, "_MOST_SORTED", 2)
+    options = {"temperature": 0.1, "top_p": 0.9, "seed": 1}
+    outputs, waits, _ = run(Decoder(tiny_model().to(device)), PROMPTS[:2], state, 30, **options)
+    assert min(waits) == 1 < max(waits)
+    on_cpu = Decoder(tiny_model(), method="greedy")
+    assert outputs == [on_cpu.generate(prompt, 30, **options).token_ids for prompt in PROMPTS[:2]]
 
 
 def test_a_penalty_adds_no_wait_without_drafts(device, state):

@@ -13,8 +13,9 @@ from hvd.base.settings import METHODS
 from hvd.base.tree import DRAFT_SOURCES, Tree
 from hvd.cache.features import FEATURE_NAMES, write_features
 from hvd.drafters.eagle3.head import weight_shapes
+from hvd.targets.model import Model
 from hvd_train.common.corpus import read_traces, sample_traces
-from hvd_train.evaluate import timing
+from hvd_train.evaluate import exactness, timing
 from hvd_train.evaluate.exactness import outlier_fault
 from hvd_train.export import tuning
 from hvd_train.simulation.drafts import Fallback
@@ -30,6 +31,7 @@ from runs import (
     table,
     write_jsonl,
 )
+from tiny import tiny_model
 
 STAGES = ["prompts", "traces", "replay", "train", "export", "evaluate", "report"]
 
@@ -194,6 +196,18 @@ def test_a_wrong_token_fails_the_evaluation_and_one_outlier_does_not(
     assert len(metrics_of(output)["outlier_prompts"]) == 3  # so it has finished first
     hvd_train(finished.config, output, *options, "evaluate.logit_margin=5")
     assert not metrics_of(output)["outlier_prompts"]
+
+
+@pytest.mark.parametrize("penalty", [1.0, 1.3])
+def test_a_long_text_is_checked_in_pieces_with_the_same_result(monkeypatch, penalty):
+    stock, prompt, output = tiny_model(), [*range(11)], [*range(40, 57)]
+    stock.generation_config.repetition_penalty = penalty
+    check = exactness.Exactness(stock, Model(stock), None)
+    whole = check._gaps(prompt, output)
+    monkeypatch.setattr(exactness, "STOCK_CHUNK", 4)
+    torch.testing.assert_close(check._gaps(prompt, output), whole, atol=1e-5, rtol=0)
+    assert len(whole) == 17
+    assert whole.min() > 0
 
 
 def test_one_gross_gap_is_no_rounding():

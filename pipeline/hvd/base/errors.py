@@ -4,6 +4,7 @@ import re
 
 # Control codes but tab and newline, the marks that reverse text, and halves of surrogate pairs.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_NO_MEMORY = re.compile("allocate memory|out of memory|ALLOC_FAILED")
 
 
 class HVDError(ValueError):
@@ -25,7 +26,7 @@ def first_line(error: BaseException) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """On a CPU, torch raises a plain RuntimeError."""
+    """The CPU's allocator, cuBLAS and Triton raise a plain RuntimeError."""
     return "MemoryError" in type(error).__name__ or (
-        isinstance(error, RuntimeError) and "allocate memory" in str(error)
+        isinstance(error, RuntimeError) and bool(_NO_MEMORY.search(str(error)))
     )

@@ -10,7 +10,7 @@ import numpy as np
 
 from hvd.base.jit import Record
 from hvd.cache import state as kernels
-from hvd.cache.automaton import START, Automaton, Ints, add_tokens
+from hvd.cache.automaton import START, Automaton, Ints, Place, add_tokens
 from hvd.cache.drafting import Limits, draft_limits
 from hvd.cache.features import FEATURE_NAMES, Floats, TokenClasses
 from hvd.cache.index import Index
@@ -22,8 +22,8 @@ Tokens = Sequence[int] | Ints
 
 # Eviction rebuilds the index, so it frees a share at once: the cost per token stays constant.
 KEPT_ON_EVICTION = 0.75
-_REBUILT_PER_STEP = 2048  # tokens
-_REBUILT_PER_NEW_TOKEN = 4  # so that it is done before the next eviction
+_REBUILT_PER_STEP = 512  # tokens
+_REBUILT_PER_NEW_TOKEN = 4  # on top of those, so that it is done before the next eviction
 _FIRST_OUTPUT_ROOM = 512
 
 
@@ -112,7 +112,7 @@ class SuffixCache:
     """Keeps at most `max_tokens` tokens of finished outputs. Open requests see each other's too.
 
     If it `is_gradual`, the old index serves on after an eviction, until `rebuild_some` has made
-    the new one.
+    the new one. The first index has `room` for so many more tokens before it must be copied.
     """
 
     def __init__(
@@ -121,6 +121,7 @@ class SuffixCache:
         outputs: Iterable[Tokens] = (),
         learns: bool = True,
         is_gradual: bool = False,
+        room: int = 0,
     ) -> None:
         self.settings = settings
         self.learns = learns
@@ -131,8 +132,8 @@ class SuffixCache:
         self._unindexed = deque[Ints]()  # the outputs that the next index still lacks
         self._index: Index
         self._next: Index | None = None
-        self._evict(settings.max_tokens, _FIRST_OUTPUT_ROOM)
-        self.rebuild_some(sys.maxsize)
+        self._evict(settings.max_tokens, room + _FIRST_OUTPUT_ROOM)
+        self._rebuild(sys.maxsize)
 
     def open(self, prompt: Tokens) -> Lookup:
         prefix = IndexedPrefix(self.settings, len(prompt))
@@ -154,16 +155,12 @@ class SuffixCache:
             self._unindexed.append(self.outputs[-1])
         elif not is_indexed:
             self._add(self._index, self.outputs[-1])
-        self.rebuild_some(_REBUILT_PER_NEW_TOKEN * len(output) if self._is_gradual else sys.maxsize)
+        if not self._is_gradual:
+            self._rebuild(sys.maxsize)
 
-    def rebuild_some(self, tokens: int = _REBUILT_PER_STEP) -> None:
-        """About so many tokens go into the next index, if one is being made."""
-        if index := self._next:
-            while self._unindexed and tokens > 0:
-                tokens -= len(self._unindexed[0])
-                self._add(index, self._unindexed.popleft())
-            if not self._unindexed:
-                self._index, self._next = index, None
+    def rebuild_some(self, new_tokens: int) -> None:
+        """Once in a step, in which all requests together have gained so many tokens."""
+        self._rebuild(_REBUILT_PER_STEP + _REBUILT_PER_NEW_TOKEN * new_tokens)
 
     @contextmanager
     def trial(self, prompt: Tokens, prefix: IndexedPrefix | None = None) -> Iterator[Lookup]:
@@ -181,10 +178,24 @@ class SuffixCache:
         while self._stored > most_tokens:
             self._stored -= len(self.outputs.popleft())
         self._next, self._unindexed = Index(self._stored + spare_room), self.outputs.copy()
+        self._next_place = START
 
-    def _add(self, index: Index, output: Ints) -> None:
-        index.make_room(len(output))
-        add_tokens(index.automaton, START, output, self._limits.depth)
+    def _rebuild(self, tokens: int) -> None:
+        """Up to so many go into the next index, if one is being made."""
+        if index := self._next:
+            while self._unindexed and tokens > 0:
+                output = self._unindexed.popleft()
+                place = self._add(index, output[:tokens], self._next_place)
+                if len(output) > tokens:
+                    self._unindexed.appendleft(output[tokens:])
+                self._next_place = place if len(output) > tokens else START
+                tokens -= len(output)
+            if not self._unindexed:
+                self._index, self._next = index, None
+
+    def _add(self, index: Index, tokens: Ints, place: Place = START) -> Place:
+        index.make_room(len(tokens))
+        return add_tokens(index.automaton, place, tokens, self._limits.depth)
 
 
 def _as_ints(tokens: Tokens) -> Ints:

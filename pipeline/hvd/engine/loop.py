@@ -76,7 +76,7 @@ class Engine:
         read = read_out(self._running, blocks, scores, self._predicts)
         cycles = {row: self._commit(row, blocks[row], scores[row], read[row]) for row in blocks}
         predictions = {self._running[row]: read[row].predictions for row in blocks}
-        self._tenant.cache.rebuild_some()
+        self._tenant.cache.rebuild_some(sum(len(cycle.tokens) for cycle in cycles.values()))
         self._record(cycles, time.perf_counter() - started, sessions)
         return predictions
 

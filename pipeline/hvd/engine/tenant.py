@@ -13,10 +13,13 @@ if TYPE_CHECKING:
 
 
 class Tenant:
-    def __init__(self, settings: "CacheSettings", warm: WarmCache, learns: bool = True) -> None:
-        """It starts from a copy of `warm`."""
+    def __init__(
+        self, settings: "CacheSettings", warm: WarmCache, learns: bool = True, room: int = 0
+    ) -> None:
+        """It starts from a copy of `warm`, with `room` for more, or else for half as much again."""
         self.learns = learns
-        self.cache = SuffixCache(settings, warm.outputs, learns, is_gradual=True)
+        room = learns * (room or sum(map(len, warm.outputs)) // 2)  # growing would stall a step
+        self.cache = SuffixCache(settings, warm.outputs, learns, is_gradual=True, room=room)
         self.learned = LearnedState(deepcopy(warm.successors), learns)
         if warm.calibration is not None:
             self.learned.restore(warm.calibration)

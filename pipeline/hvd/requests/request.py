@@ -45,7 +45,7 @@ class Request:
         """The target's token after the root, and after all other nodes where that saves waits."""
         if self.rules.is_plain:
             return best_tokens(logits)
-        nodes = 1 if logits.is_cpu or self.rules.reads_context else len(tree)
+        nodes = 1 if logits.is_cpu else self.rules.most_ahead
         return self.rules.choose(logits[:nodes], self.tokens, tree.depths[:nodes])
 
     def accept(

@@ -27,6 +27,7 @@ OTHER_SEARCHES: dict[str, object] = {
 }
 _REFUSED = OTHER_SEARCHES | {"guidance_scale": 1, "token_healing": False}
 _LEAST_TEMPERATURE = 1e-5  # below it, logits could overflow, and sampling is all but greedy
+_MOST_SORTED = 16  # rows of logits; sorting all of a wide tree's would cost more than a wait
 _WARPERS = (
     logits_process.TemperatureLogitsWarper,
     logits_process.TopKLogitsWarper,
@@ -69,6 +70,12 @@ class Rules:
         """Whether a choice must wait until the tokens before it are committed."""
         is_shared = self.sampler is not None and not self.sampler.has_own_generator
         return is_shared or any(type(each) not in _WARPERS for each in self.processors)
+
+    @property
+    def most_ahead(self) -> int | None:
+        """For how many of a tree's nodes it pays to choose on a GPU, before any is committed."""
+        sorts = any(type(each) is logits_process.TopPLogitsWarper for each in self.processors)
+        return 1 if self.reads_context else _MOST_SORTED if sorts else None
 
     def choose(self, logits: Tensor, context: Sequence[int], ahead: Sequence[int] = (0,)) -> Tensor:
         """A token for each row of logits, whose position lies so far `ahead` of the next."""

@@ -10,11 +10,12 @@ from hvd.serving.step import HeadDrafts, RunHead
 FIRST_DEPTH = 3
 _DEEPEST, _DEPTH_STEP = 8, 0.125
 _TIME_STEP = 0.1
+_ASKED_STEP, _LEAST_ASKED = 0.25, 0.15  # so asking once makes it draft in the next two steps
 _NO_DRAFTS = HeadDrafts([], [], 0.0)
 
 # When it runs. "ahead" is before the step's tokens are read, so that one wait for the device brings
-# both; it then drafts if it was asked in the last step. In "lockstep" with other workers, whose
-# timing differs, it runs ahead at a fixed depth.
+# both; it then drafts if it has lately been asked. In "lockstep" with other workers, whose timing
+# differs, it runs ahead at a fixed depth.
 Timing = Literal["when asked", "ahead", "lockstep"]
 
 
@@ -27,7 +28,7 @@ class HeadSchedule:
         self._seconds: dict[int, float] = {}  # by depth
         self._run: RunHead | None = None
         self.is_timed = False  # in this step; reading a prompt takes longer
-        self._was_asked = False
+        self._asked = 0.0  # in this share of the latest steps
         self._ran_at, self._drafts = 0, _NO_DRAFTS
         self._offered: dict[int, Tree] = {}
 
@@ -40,15 +41,16 @@ class HeadSchedule:
 
     def begin(self, run: RunHead) -> None:
         self._run, self.is_timed, self._drafts, self._offered = run, False, _NO_DRAFTS, {}
-        was_asked, self._was_asked = self._was_asked, False
+        is_wanted = self._asked > _LEAST_ASKED
+        self._asked *= 1 - _ASKED_STEP
         if self._timing == "lockstep":
             self._run_once(FIRST_DEPTH)
         elif self._timing == "ahead":
-            self._run_once(round(self._depth) if was_asked else 0)
+            self._run_once(round(self._depth) if is_wanted else 0)
 
     def propose(self, contexts: Contexts, rows: Sequence[int]) -> tuple[dict[int, Tree], float]:
         """Its chains, and the seconds for each that drafting adds to catching up."""
-        self._was_asked = True
+        self._asked += _ASKED_STEP
         self._run_once(round(self._depth))
         tokens, steps, _ = self._drafts
         for row in rows if tokens else ():

@@ -28,6 +28,7 @@ log = logging.getLogger("hvd")
 
 # Each has a row of logits, and vLLM sets memory aside for only two rows a request.
 _MOST_DRAFTED_IN_A_STEP = 512
+_MOST_ROOM = 2**22  # tokens; the memory for them is not touched until they come
 _SHORTEST_STEP = 1e-5  # seconds; the head's are counted on another clock
 
 
@@ -47,7 +48,8 @@ class Proposer:
         bundle, method = predictor.bundle, settings.method_for(predictor)
         self._policy = served_policy(method, predictor, head is not None)
         warm = settings.first_cache(predictor, vocabulary)
-        self._tenant = Tenant(bundle.manifest.cache, warm, settings.remember)
+        room = min(bundle.manifest.cache.max_tokens * 9 // 8, _MOST_ROOM)
+        self._tenant = Tenant(bundle.manifest.cache, warm, settings.remember, room)
         self._cache_file, self._fingerprint = (
             settings.cache_file,
             bundle.manifest.tokenizer_fingerprint,
@@ -111,7 +113,7 @@ class Proposer:
     def _propose(self, step: Step) -> dict[str, Tree]:
         started, head = self._clock(), self._head
         is_usual = self._time_step(step.rows, started)
-        self._tenant.cache.rebuild_some()
+        self._tenant.cache.rebuild_some(sum(row.gained for row in step.rows))
         rests = self._throttle.take_rest()
         if rests and not any(row.draft for row in step.rows):
             return {}

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
+from hvd.targets.lean.fixed import WIDTHS
 from hvd.targets.lean.graphs import span_of
 from hvd.targets.loading import DTYPES, count_parameters, load_config
 from hvd.targets.slots import MOST_UNSEEN, PROMPT_CHUNK
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from hvd_train.common.config import TargetConfig
 
 GB = 2**30
+STOCK_CHUNK = 1024  # tokens, in a pass of the stock model that checks an output
 _USABLE = 0.9  # of the free memory; the rest is for the allocator's gaps and libraries' workspaces
 
 
@@ -71,6 +73,16 @@ class Footprint:
         stepping = rows * width * (size * self.activations + tokens * (size * self.group + 1))
         logits = rows * self.vocabulary * (2 * size + 4)
         return rows * tokens * self.kv_bytes_per_token + max(reading, stepping) + logits
+
+    def decoding_bytes(self, device: torch.device, prompt: int, output: int) -> int:
+        """Beside the model: one request with its drafts."""
+        return self.batch_bytes(device, 1, prompt, output + WIDTHS[-1])
+
+    def checking_bytes(self, tokens: int) -> int:
+        """Beside the model: the stock model's passes over one request, which repeat the keys."""
+        chunk, size = min(tokens, STOCK_CHUNK), self.bytes_per_number
+        passing = chunk * (size * (self.activations + 2 * self.vocabulary) + tokens * (size + 1))
+        return tokens * (self.kv_bytes_per_token + 4 * size * self.hidden_size) + passing
 
     def rows_that_fit(
         self, device: torch.device, free: float, most: int, prompt: int, output: int

@@ -1,13 +1,17 @@
 """Checks that speculation changed no output."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from hvd.base.errors import HVDError
+from hvd.base.transfers import to_device
+from hvd.targets.lean.model import is_supported
 from hvd.targets.model import Model
+from hvd.targets.stock import OwnPass
+from hvd_train.common.footprint import STOCK_CHUNK
 
 # How far below the stock model's best logit a chosen token may lie. Half precision rounds a logit
 # near 30 to steps of 1/64 (float16) or 1/8 (bfloat16), and passes of other sizes round otherwise.
@@ -61,17 +65,35 @@ class Exactness:
 
     @torch.inference_mode()
     def _gaps(self, prompt: list[int], output: list[int]) -> torch.Tensor:
-        ids = torch.tensor([prompt + output[:-1]], device=self._stock.device)
-        can_trim = "logits_to_keep" in inspect.signature(self._stock.forward).parameters
-        options = {"logits_to_keep": len(output)} if can_trim else {}
-        logits = self._stock(ids, use_cache=False, **options).logits[0, -len(output) :]
-        rules = self._model.rules_for(prompt, len(output))
-        if not rules.is_plain:
-            rows = enumerate(logits)
-            logits = torch.cat([rules.scores(row[None], prompt + output[:at]) for at, row in rows])
-        chosen = logits.gather(1, torch.tensor(output, device=logits.device)[:, None])[:, 0]
-        gaps: torch.Tensor = logits.amax(1).float() - chosen.float()
-        return gaps.cpu()
+        rules, gaps = self._model.rules_for(prompt, len(output)), list[torch.Tensor]()
+        for logits in self._stock_logits(prompt + output[:-1], len(output)):
+            first = sum(map(len, gaps))
+            if not rules.is_plain:
+                rows = enumerate(logits, first)
+                logits = torch.cat(
+                    [rules.scores(row[None], prompt + output[:at]) for at, row in rows]
+                )
+            chosen = to_device(output[first : first + len(logits)], logits.device)[:, None]
+            gaps.append(logits.amax(1).float() - logits.gather(1, chosen)[:, 0].float())
+        return torch.cat(gaps).cpu()
+
+    def _stock_logits(self, tokens: list[int], kept: int) -> Iterator[torch.Tensor]:
+        """After the last tokens. In one pass, a long text could take more memory than the model."""
+        stock, device = self._stock, self._stock.device
+        # Not every family's cache takes several tokens at once.
+        if len(tokens) <= STOCK_CHUNK or not is_supported(stock):
+            can_trim = "logits_to_keep" in inspect.signature(stock.forward).parameters
+            options = {"logits_to_keep": kept} if can_trim else {}
+            yield stock(to_device([tokens], device), use_cache=False, **options).logits[0, -kept:]
+            return
+        self._model.release()
+        own_pass, cache = OwnPass(stock), None
+        for first in range(0, len(tokens), STOCK_CHUNK):
+            ids = to_device([tokens[first : first + STOCK_CHUNK]], device)
+            wanted = first + ids.shape[1] - max(first, len(tokens) - kept)
+            cache, logits, _ = own_pass(cache, max(1, wanted), (), input_ids=ids, position_ids=None)
+            if wanted > 0:
+                yield logits[0]
 
 
 def outlier_fault(margin: float, largest: float, outliers: int, tokens: int) -> str | None:

@@ -20,11 +20,14 @@ from hvd_train.gpu_check.models import Method, Shape, every_method, random_model
 
 Row = dict[str, Any]  # of a table of results; its "fault" is None, or says what is wrong
 _ROUNDS = 7
+_SECONDS = 300  # after which nothing more begins, so that it ends within ten minutes
 
 
 class Bench:
     def __init__(self, shape: Shape, device: torch.device, dtype: torch.dtype) -> None:
         self.shape, self.device = shape, device
+        self.ran_out_of_time = False
+        self._deadline = time.monotonic() + _SECONDS
         self.backend = torch.get_device_module(device)
         numbers = torch.ones(min(GB, free_bytes(device) // 8) // 4, device=device)
         self.bytes_per_s = numbers.nbytes / self.time({"": numbers.sum})[""]
@@ -40,9 +43,12 @@ class Bench:
     def methods(self) -> dict[str, Method]:
         return every_method(self.shape, self.model)
 
-    def fits(self, context: int) -> bool:
-        """With room to spare for the stock model's pass."""
+    def can_begin(self, context: int) -> bool:
+        """Whether there is time left, and room to spare for so long a context."""
         self.model.release()
+        self.ran_out_of_time = time.monotonic() > self._deadline
+        if self.ran_out_of_time:
+            return False
         return 1.5 * span_of(context) * self.size.kv_bytes_per_token < free_bytes(self.device)
 
     def limit(self, context: int) -> float:

@@ -14,19 +14,20 @@ from hvd_train.gpu_check.models import Method, plain_runtime
 from hvd_train.traces.generation import BatchGenerator
 
 _BATCH = 8
-_ROUNDS = 2
 _PLAN_ERROR = 0.15
 
 
 def check_methods(bench: Bench) -> Iterator[Row]:
     """Random weights accept drafts as no real model does, so this shows costs and no speed-up."""
-    for length in filter(bench.fits, bench.shape.prompts):
-        yield from _run_methods(bench, [_prompt(bench, length, 0)])
-    length = min(bench.shape.prompts)
-    yield from _run_methods(bench, [_prompt(bench, length - row, row) for row in range(_BATCH)])
+    shortest, *longer = sorted(bench.shape.prompts)
+    yield from _run_methods(bench, [_prompt(bench, shortest, 0)])
+    if bench.can_begin(_BATCH * shortest):
+        yield from _run_methods(bench, [_prompt(bench, shortest - n, n) for n in range(_BATCH)])
+    for length in filter(bench.can_begin, longer):
+        yield from _run_methods(bench, [_prompt(bench, length, 0)], rounds=1)
 
 
-def _run_methods(bench: Bench, prompts: Sequence[list[int]]) -> Iterator[Row]:
+def _run_methods(bench: Bench, prompts: Sequence[list[int]], rounds: int = 2) -> Iterator[Row]:
     methods, length = bench.methods, len(prompts[0])
     seconds: dict[str, list[float]] = {name: [] for name in methods}
     for method in methods.values():
@@ -36,7 +37,7 @@ def _run_methods(bench: Bench, prompts: Sequence[list[int]]) -> Iterator[Row]:
         with bench.counting_waits() as count:
             outputs[name], counts = _decode(bench, method, prompts, count)
         waits[name] = max(counts[1:], default=0)
-    for _ in range(_ROUNDS):
+    for _ in range(rounds):
         for name, method in methods.items():
             longest = max(_decode(bench, method, prompts)[0], key=lambda it: len(it.cycles))
             seconds[name] += [cycle.seconds for cycle in longest.cycles[1:]]

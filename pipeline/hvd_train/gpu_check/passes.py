@@ -24,7 +24,7 @@ def check_attention(bench: Bench) -> Iterator[Row]:
         device, lean.dtype, lean.heads, lean.kv_heads, lean.head_dim
     ):
         yield {"fault": "the Triton kernel does not work here"}
-    for context in filter(bench.fits, bench.shape.contexts):
+    for context in filter(bench.can_begin, bench.shape.contexts):
         memory = lean.new_memory(1, span_of(context + WIDTHS[-1])).normal_()
         yield from (_attention_row(bench, memory, context, tokens) for tokens in (1, 16, 64))
         del memory
@@ -62,7 +62,7 @@ def _attention_row(bench: Bench, memory: Tensor, context: int, tokens: int) -> R
 
 def check_passes(bench: Bench) -> Iterator[Row]:
     """Each graph is compared with the eager pass when it is captured."""
-    for context in filter(bench.fits, bench.shape.contexts):
+    for context in filter(bench.can_begin, bench.shape.contexts):
         session = bench.target.open(1, context + WIDTHS[-1])
         assert isinstance(session, SlotSession)
         bench.target.memory.normal_()

@@ -2,6 +2,7 @@
 
 import json
 import platform
+import re
 import time
 import traceback
 import warnings
@@ -28,14 +29,14 @@ from hvd_train.gpu_check.passes import check_attention, check_passes
 
 OUTPUT = Path("artifacts/check-gpu")
 FILE = "gpu_check.json"
-CHECKS = {
+CHECKS = {  # exactness comes first
+    "methods": check_methods,
+    "memory": check_memory,
     "attention": check_attention,
     "passes": check_passes,
-    "memory": check_memory,
-    "methods": check_methods,
 }
 _WEIGHTS_SHARE = 0.45  # of the free memory, at most
-_SECONDS = 420  # after which nothing more begins, so that it ends within ten minutes
+_FOLDERS = re.compile(r"(?<![\w/])(/[\w.@+-]+)+/")  # a compiler's error names some
 _LIBRARIES = ("transformers", "triton", "numba", "numpy")
 
 
@@ -61,7 +62,7 @@ def check_gpu(device_name: str, dtype: str, output: Path) -> None:
             found["warnings"] = sorted({str(warning.message)[:300] for warning in caught})
             found["seconds"] = round(time.monotonic() - started)
             with atomic_file(path) as partial:
-                partial.write_text(json.dumps(found, indent=1))
+                partial.write_text(_FOLDERS.sub(".../", json.dumps(found, indent=1)))
 
         save()
         note(f"Checking {found['machine']['device']} on random weights in {shape.name}'s shape")
@@ -71,7 +72,8 @@ def check_gpu(device_name: str, dtype: str, output: Path) -> None:
             found["faults"].append(f"loading: {_describe(error)}")
         else:
             found["machine"]["read_gb_per_s"] = round(bench.bytes_per_s / 1e9, 1)
-            found["finished"] = _run_checks(bench, found, save, started + _SECONDS)
+            _run_checks(bench, found, save)
+            found["finished"] = not bench.ran_out_of_time
         save()
     print(f"Results: {path}")
     if faults := found["faults"]:
@@ -80,10 +82,7 @@ def check_gpu(device_name: str, dtype: str, output: Path) -> None:
 
 
 @torch.inference_mode()
-def _run_checks(
-    bench: Bench, found: dict[str, Any], save: Callable[[], None], deadline: float
-) -> bool:
-    """Returns whether there was time for all."""
+def _run_checks(bench: Bench, found: dict[str, Any], save: Callable[[], None]) -> None:
     for name, check in CHECKS.items():
         rows: list[Row] = found["checks"].setdefault(name, [])
         try:
@@ -92,15 +91,12 @@ def _run_checks(
                     found["faults"].append(f"{name}: {fault}" + (f" at {row}" if row else ""))
                 rows += [row] if row else []
                 save()
-                if time.monotonic() > deadline:
-                    return False
         except Exception as error:  # the other checks may still say why
             found["faults"].append(f"{name}: {_describe(error)}")
         finally:
             if rows:
                 table = plain_table([*rows[0]], ([*map(str, row.values())] for row in rows))
                 Console(highlight=False, width=110).print(name, table)
-    return True
 
 
 def _largest_shape(device: torch.device, dtype: torch.dtype) -> Shape:

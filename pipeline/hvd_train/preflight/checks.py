@@ -109,8 +109,8 @@ def _check_fit(config: Config) -> None:
     target, device = config.target, pick_device(config.target.device)
     size = Footprint.of_target(target)
     prompt, output = config.prompts.max_tokens or 0, config.traces.max_new_tokens
-    needed = size.model_bytes(device) + size.batch_bytes(device, 1, prompt, output)
-    needed += drafter_bytes(config, size)
+    needed = size.model_bytes(device) + drafter_bytes(config, size)
+    needed += max(size.decoding_bytes(device, prompt, output), size.checking_bytes(prompt + output))
     if needed > (free := free_bytes(device)):
         raise HVDError(
             f"{target.model} does not fit: in {target.dtype} with {prompt + output} tokens it "

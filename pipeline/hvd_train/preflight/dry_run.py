@@ -138,14 +138,12 @@ class DeviceMemory:
 
         prompts = int(data.prompt_tokens), longest
         batch = max(size.batch_bytes(device, rows(prompt), prompt, output) for prompt in prompts)
-        one, timing = size.batch_bytes(device, 1, longest, output), 0.0
+        one, timing = size.decoding_bytes(device, longest, output), 0.0
         if device.type != "cpu":
             span = min(LONGEST_TIMED_SPAN, context_limit(target_config(config.target)))
             timing = min(span * size.kv_bytes_per_token, TIMED_SHARE * free)
-        # The stock model checks a whole output in one pass.
-        numbers = (longest + output) * size.activations + output * size.vocabulary
         loaded = model + drafter_bytes(config, size)
-        checking = max(timing, one + numbers * size.bytes_per_number)
+        checking = max(timing, one, size.checking_bytes(longest + output))
         return cls(rows(prompts[0]), model + batch, loaded + max(timing, one), loaded + checking)
 
 

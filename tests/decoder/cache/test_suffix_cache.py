@@ -148,18 +148,18 @@ def test_a_shared_prefix_gives_what_indexing_the_whole_prompt_gives():
 
 def test_a_gradual_eviction_does_little_at_a_time_and_ends_in_the_same_index(monkeypatch):
     rng, settings = random.Random(3), CacheSettings(max_tokens=40_000)
-    warm = [repetitive(rng, 100, 50) for _ in range(400)]
+    warm = [repetitive(rng, 2000, 50) for _ in range(20)]
     gradual, at_once = SuffixCache(settings, warm, is_gradual=True), SuffixCache(settings, warm)
-    added, add = [], gradual._add
-    monkeypatch.setattr(gradual, "_add", lambda *given: added.append(100) or add(*given))
-    for step in range(20):
-        output, before = repetitive(rng, 100, 50), sum(added)
+    added, add, outputs = [], gradual._add, [repetitive(rng, 100, 50) for _ in range(40)]
+    monkeypatch.setattr(gradual, "_add", lambda *given: added.append(len(given[1])) or add(*given))
+    for step, output in enumerate(outputs):
+        added.clear()
         for cache in (gradual, at_once):
             with request(cache, [1]) as lookup:
                 lookup.extend(output)
-            cache.rebuild_some()
-        assert sum(added) - before <= 2600
+            cache.rebuild_some(len(output))
+        assert sum(added) <= 512 + 4 * len(output)
         assert sum(map(len, gradual.outputs)) <= 40_000
-        assert (gradual._next is not None) == (step < 12)
-    probe = [*warm[0], *warm[-1], *output]
+        assert (gradual._next is not None) == (step < 34)
+    probe = [*warm[0][:99], *warm[-1], *outputs[5], *outputs[-1]]
     np.testing.assert_equal(replayed(gradual, [1], probe), replayed(at_once, [1], probe))

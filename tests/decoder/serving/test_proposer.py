@@ -7,6 +7,7 @@ import pytest
 from prometheus_client import REGISTRY
 from safetensors.numpy import save_file
 
+from hvd.allocation.context import DraftContext
 from hvd.allocation.paper_rule import PaperRule
 from hvd.allocation.step_costs import StepCosts
 from hvd.allocation.tree_allocator import TreeAllocator
@@ -14,8 +15,9 @@ from hvd.base.files import file_digest
 from hvd.base.tree import Tree
 from hvd.cache.candidates import CANDIDATE_FEATURES
 from hvd.cache.features import FEATURE_NAMES
-from hvd.serving.head_schedule import FIRST_DEPTH
+from hvd.serving.head_schedule import FIRST_DEPTH, HeadSchedule
 from hvd.serving.settings import ServingSettings
+from hvd.serving.step import HeadDrafts
 from hvd.serving.warm_up import compile_kernels
 from mock_server import MockServer
 from runs import edit_manifest
@@ -398,3 +400,24 @@ def test_where_padding_is_verified_anyway_no_draft_is_cut(bundle):
             server.step()
         lengths.append(mean_draft(server, 4))
     assert lengths[1] > 8 > lengths[0]
+
+
+def test_the_index_is_not_copied_while_the_cache_fills(bundle):
+    server = MockServer(bundle)
+    rows = server.proposer._tenant.cache._index.automaton.rows
+    server.add("a", *copying(25, 1500))
+    server.drain()
+    assert server.proposer._tenant.cache._index.automaton.rows is rows
+
+
+def test_a_head_that_runs_ahead_is_ready_when_it_is_asked_every_other_step():
+    head, depths, offered = HeadSchedule("ahead"), [], []
+    context = DraftContext(1, 5, 99, None)
+    for asks in [False, True] * 6 + [False] * 12:
+        head.begin(
+            lambda depth: depths.append(depth) or HeadDrafts([[7] * depth], [[0.5] * depth], 1)
+        )
+        offered += [len(head.propose({0: context}, [0])[0][0])] if asks else []
+        head.end()
+    assert min(offered[1:]) == FIRST_DEPTH + 1
+    assert not any(depths[-6:])

@@ -54,6 +54,7 @@ def test_it_binds_to_loopback_and_sends_no_telemetry(finished, model_folder, eit
     assert method == ("custom_class" if is_old else "hvd")
     assert ("VLLM_USE_V2_MODEL_RUNNER=0" in words) == ("--worker-cls" in words) == is_old
     assert "--no-async-scheduling" in words
+    assert ("--compilation-config" in printed(finished.bundle)) == is_old
     assert settings_in(words).bundle == str(finished.bundle)
 
 

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from itertools import cycle
 from pathlib import Path
 from unittest.mock import MagicMock
 
@@ -147,7 +148,9 @@ def test_a_failed_graph_takes_the_others_with_it():
 
 
 def test_each_set_of_graphs_warms_up_and_captures_on_a_stream_of_its_own(monkeypatch):
-    cuda = MagicMock(Stream=lambda device: MagicMock(), CUDAGraph=MagicMock)
+    one, other = MagicMock(), MagicMock()
+    pool = cycle([one, one, other])
+    cuda = MagicMock(Stream=lambda device: next(pool), CUDAGraph=MagicMock)
     monkeypatch.setattr(torch, "cuda", cuda)
     first, second = graphs.CudaGraphs(None), graphs.CudaGraphs(None)
     for capture in (first, second, first):

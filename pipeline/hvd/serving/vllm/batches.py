@@ -4,6 +4,7 @@ New tokens are known only on the device. They come to the host in one transfer a
 target's predictions and the head's drafts. Nothing here imports vLLM.
 """
 
+import re
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -43,7 +44,7 @@ class BatchReader:
     def add(self, data: Any) -> None:
         """A preempted request comes again, and goes on if its tokens are those that we saw."""
         name, tokens, sampling = data.req_id, list(data.prefill_token_ids), data.sampling_params
-        if name.startswith("_") and "warmup" in name:  # vLLM's own, which must teach nothing
+        if re.fullmatch("_.*warmup.*_", name):  # vLLM's own; it adds a number to a client's id
             return
         if name in self._requests and self._requests[name].tokens != tokens:
             self.finish([name])

@@ -53,7 +53,10 @@ class Launch:
         if warning := check_vllm():
             print(f"Warning: {warning}", file=sys.stderr, flush=True)
         if not entry_points(group="vllm.general_plugins", name=NAME):
-            raise HVDError("vLLM cannot find HVD's plug-in; install hvd again with pip.")
+            cure = "install hvd again with pip"
+            if not needs_own_worker():
+                raise HVDError(f"vLLM cannot find HVD's plug-in; {cure}.")
+            print(f"Warning: /metrics will lack HVD's counters; {cure}.", file=sys.stderr)
         command = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve"]
         os.execve(sys.executable, [*command, *self.arguments], {**os.environ, **self.environment})
 
@@ -96,8 +99,8 @@ def plan_launch(
         defaults["--shutdown-timeout"] = "60"
     if revision:
         defaults["--revision"] = revision
-    if not is_adaptive and given.isdisjoint(("-cc", "--enforce-eager")):
-        # Whole-step graphs are only for steps in which every draft has the full length.
+    if needs_own_worker() and given.isdisjoint(("-cc", "--enforce-eager")):
+        # With whole-step graphs, 0.33 pads every step to a multiple of the longest draft.
         defaults["--compilation-config"] = json.dumps({"cudagraph_mode": "PIECEWISE"})
     words = [word for pair in defaults.items() if pair[0] not in given for word in pair]
     build = _with_worker if needs_own_worker() else _with_plugin

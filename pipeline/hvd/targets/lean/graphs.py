@@ -22,7 +22,11 @@ class CudaGraphs:
 
     def __init__(self, device: torch.device) -> None:
         # Graphs of one stream share a cuBLAS workspace, which the end of any of them frees.
-        self._stream = torch.cuda.Stream(device)
+        # Torch hands out the same few streams in turn.
+        taken = [other._stream for other in _CAPTURING]
+        streams = [torch.cuda.Stream(device) for _ in range(len(taken) + 1)]
+        self._stream: torch.cuda.Stream = next((s for s in streams if s not in taken), streams[0])
+        _CAPTURING.add(self)
         self._alive: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
 
     def __call__(self, run: Run) -> Run:
@@ -45,6 +49,7 @@ class CudaGraphs:
         return replay
 
 
+_CAPTURING = weakref.WeakSet[CudaGraphs]()
 CAPTURES: dict[str, Callable[[torch.device], Capture]] = {"cuda": CudaGraphs}  # by type of device
 
 
