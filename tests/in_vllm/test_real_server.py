@@ -173,6 +173,10 @@ def test_eight_requests_give_the_text_of_plain_vllm(server, prompts, expected):
 
     accepted = server.counted("hvd_accepted_tokens_total")
     assert accepted >= server.counted("vllm:spec_decode_num_accepted_tokens_total") > 0.9 * accepted
+    drafted = server.counted("hvd_drafted_tokens_total")
+    assert server.counted("vllm:spec_decode_num_draft_tokens_total") == pytest.approx(
+        drafted, rel=0.15
+    )
     assert server.counted("hvd_predicted_tokens_total") > 0
     assert server.counted("hvd_accepted_tokens_total", source="cache")
     assert bool(server.counted("hvd_accepted_tokens_total", source="eagle3")) == server.has_head

@@ -32,11 +32,11 @@ class _Request:
 
 
 class BatchReader:
-    def __init__(self, proposer: Proposer, states: Any) -> None:
+    def __init__(self, proposer: Proposer, states: Any, padding: int = 0) -> None:
         """`states` is the runner's `RequestState`."""
         self.proposer = proposer
         self.max_length: int = states.max_model_len
-        self._states = states
+        self._states, self._padding = states, padding
         self._width: int = states.num_speculative_steps
         self._requests: dict[str, _Request] = {}
         self._top: list[Tensor] = []
@@ -93,8 +93,7 @@ class BatchReader:
 
         chains = self.proposer.propose(read_step, run_head if launch_head else None)
         read_step()  # also after a fault of the head, or tokens would be missed
-        # Padding must be a real token, as it may reach the model.
-        tokens = np.zeros((len(batch.req_ids), self._width), np.int64)
+        tokens = np.full((len(batch.req_ids), self._width), self._padding, np.int64)
         chances = np.zeros(tokens.shape, np.float32)
         for row, name in enumerate(batch.req_ids):
             length = self._requests[name].drafted = len(chains[name]) - 1 if name in chains else 0

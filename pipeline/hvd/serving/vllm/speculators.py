@@ -57,7 +57,8 @@ class _Drafting:
         is_alone = parallel.tensor_parallel_size == parallel.data_parallel_size == 1
         head = HeadSchedule("ahead" if is_alone else "lockstep") if has_head else None
         proposer = Proposer(settings, vocabulary, spec.num_speculative_tokens, head, pads=pads)
-        self.reader = BatchReader(proposer, states)
+        # vLLM's metrics leave out -1, but padding that may reach the model must be a real token.
+        self.reader = BatchReader(proposer, states, padding=-1 if self._cuts_drafts else 0)
 
     def attach(self, runner: Any) -> None:
         """The interface gives a speculator no logits, and no way to say that a draft is short."""
