@@ -151,6 +151,7 @@ class SuffixCache:
         if self._stored > most:
             # With room up to the next eviction, as an index that grows stalls too.
             self._evict(int(most * KEPT_ON_EVICTION), int(most * (1 - KEPT_ON_EVICTION) * 1.5))
+            self._rebuild(_REBUILT_PER_STEP)  # a small cache need not wait for a step
         elif self._next:
             self._unindexed.append(self.outputs[-1])
         elif not is_indexed:

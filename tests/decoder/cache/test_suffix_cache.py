@@ -158,8 +158,8 @@ def test_a_gradual_eviction_does_little_at_a_time_and_ends_in_the_same_index(mon
             with request(cache, [1]) as lookup:
                 lookup.extend(output)
             cache.rebuild_some(len(output))
-        assert sum(added) <= 512 + 4 * len(output)
+        assert sum(added) <= 512 * (2 if step == 0 else 1) + 4 * len(output)
         assert sum(map(len, gradual.outputs)) <= 40_000
-        assert (gradual._next is not None) == (step < 34)
+        assert (gradual._next is not None) == (step < 33)
     probe = [*warm[0][:99], *warm[-1], *outputs[5], *outputs[-1]]
     np.testing.assert_equal(replayed(gradual, [1], probe), replayed(at_once, [1], probe))
