@@ -6,9 +6,9 @@ target:
 
 prompts:
   root: data
-  test_share: 0.15
-  validation_share: 0.06
-  per_workload: {validation: 8, test: 24}
+  test_share: 0.22
+  validation_share: 0.1
+  per_workload: {validation: 12, test: 20}
   workloads:
     editeval:
       path: editeval/edit_eval.jsonl
@@ -16,6 +16,7 @@ prompts:
     bfcl: {dataset: bfcl, path: bfcl/hub_layout.jsonl}
     mbpp: {dataset: mbpp, path: mbpp/test.jsonl}
     spider: {dataset: spider, path: spider/hub_layout.jsonl}
+    cnn_dailymail: {dataset: cnn_dailymail, path: cnn_dailymail/question.jsonl}
     mt_bench: {dataset: mt_bench, path: mt_bench/question.jsonl}
     # More text for the head to learn from.
     alpaca: {dataset: alpaca, path: alpaca/question.jsonl}

@@ -16,11 +16,11 @@ def settings(config: Config) -> object:
 
 
 def run(config: Config, output: Path, folder: Path) -> None:
-    from hvd_train.training.eagle3.train import train_head  # Lightning takes seconds to import
+    from hvd_train.training.drafters.train import train_drafter  # Lightning is slow to import
 
     inputs = [StageFolder(output, name).digest for name in STAGE.reads]
     key = digest([code_digest(__name__), settings(config), inputs])[:16]
-    train_head(config, output, folder, output / INTERNAL / f"drafter-{key}.ckpt")
+    train_drafter(config, output, folder, output / INTERNAL / f"drafter-{key}.ckpt")
     for finished_or_stale in (output / INTERNAL).glob(f"drafter-{'[0-9a-f]' * 16}.ckpt"):
         finished_or_stale.unlink()
 

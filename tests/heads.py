@@ -1,12 +1,17 @@
 """The EAGLE3 test vectors: tiny targets and their heads."""
 
 import copy
+import json
 from pathlib import Path
 
-from transformers import AutoModelForCausalLM
+import safetensors.torch
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from hvd.base.settings import DraftSettings
-from hvd.drafters.eagle3.growth import best_tree
+from hvd.drafters.beam import best_tree
+from hvd.drafters.eagle3.config import HeadConfig, default_layers
+from hvd.drafters.eagle3.head import weight_shapes
 from hvd.drafters.kinds import find_drafter
 
 VECTORS = Path(__file__).parent / "eagle3_vectors"
@@ -30,3 +35,15 @@ def drafted(drafter, rows, tokens):
 
 def drafter_for(model, head, **settings):
     return find_drafter(DraftSettings(model=str(head), **PAPER_TREE, **settings)).load(model, None)
+
+
+def save_random_head(folder, model, **fields):
+    """It drafts the first 100 tokens."""
+    sizes = AutoConfig.from_pretrained(model).to_dict()
+    layers = default_layers(sizes["num_hidden_layers"])
+    head = HeadConfig(**sizes | fields, draft_vocab_size=100, target_layers=layers)
+    tensors = {f"{name}.weight": torch.randn(shape) for name, shape in weight_shapes(head).items()}
+    folder.mkdir(exist_ok=True)
+    tensors["d2t"] = torch.zeros(100, dtype=torch.int64)
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(head.spelled_out()))

@@ -4,15 +4,14 @@ import numpy as np
 import polars as pl
 import pytest
 import torch
-from transformers import AutoConfig
 
+from heads import save_random_head
 from hvd import Decoder, Predictor
 from hvd.allocation.paper_rule import PaperRule
 from hvd.base import source_code
 from hvd.base.settings import METHODS
 from hvd.base.tree import DRAFT_SOURCES, Tree
 from hvd.cache.features import FEATURE_NAMES, write_features
-from hvd.drafters.eagle3.head import weight_shapes
 from hvd.targets.model import Model
 from hvd_train.common.corpus import read_traces, sample_traces
 from hvd_train.evaluate import exactness, timing
@@ -20,7 +19,6 @@ from hvd_train.evaluate.exactness import outlier_fault
 from hvd_train.export import tuning
 from hvd_train.simulation.drafts import Fallback
 from hvd_train.simulation.loops import without_loops
-from hvd_train.training.eagle3.train import head_config, save_head
 from runs import (
     error_of,
     folder_digest,
@@ -219,11 +217,7 @@ def test_one_gross_gap_is_no_rounding():
 def test_export_tries_the_rope_base_that_the_official_trainer_uses(
     finished, output, tmp_path, monkeypatch, model_folder, trained, declared, kept
 ):
-    head = head_config(AutoConfig.from_pretrained(model_folder), str(model_folder), 100, None)
-    weights = {name: torch.zeros(shape) for name, shape in weight_shapes(head).items()}
-    save_head(
-        tmp_path, head.model_copy(update={"rope_theta": declared}), weights, torch.arange(100)
-    )
+    save_random_head(tmp_path, model_folder, rope_theta=declared)
 
     def recorded(model, drafter, successors, traces):
         """Right with the base that it was trained with, and wrong with any other."""

@@ -32,10 +32,10 @@ class DraftSettings(Settings):
 
     model: str | None = None
     draft_tokens: int | None = Field(None, ge=1, le=LONGEST_DRAFT)
-    # For an EAGLE3 head only.
+    # For an EAGLE3 head or a block drafter.
     depth: int | None = Field(None, ge=0, le=64)
     top_k: int | None = Field(None, ge=1, le=64)
-    target_layers: list[int] | None = Field(None, min_length=3, max_length=3)
+    target_layers: list[int] | None = Field(None, min_length=1)
     rope_theta: float | None = Field(None, gt=0)
 
 

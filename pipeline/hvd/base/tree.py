@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 # "recycling" is the table of the target's own predictions. Only a whole tree can be "merged".
 Source = Literal["none", "cache", "recycling", "drafter", "merged"]
 DRAFT_SOURCES: tuple[Source, ...] = ("cache", "drafter", "recycling")
+# A token that a drafter offers after another, with its probability there.
+OFFER = np.dtype([("token", np.int64), ("parent", np.int64), ("step", np.float64)], align=True)
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Tree:
     chances: Sequence[float] = ()  # that each node is reached, by its drafter's estimate
     sources: Sequence[Source] = ()  # of each node, in a merged tree
     signals: Any = None  # a row for each node, from which a calibrator computed its chance
+    pool: Any = None  # the offers, root first, of which a drafter kept these as the best
 
     @classmethod
     def chain(
@@ -51,6 +54,13 @@ class Tree:
         """Each node's chance, given its parent. A drafter's overflow counts as no chance."""
         chances = np.maximum(np.nan_to_num(self.chances), 1e-30)
         return np.asarray(chances / chances[[0, *self.parents[1:]]])
+
+    @property
+    def offers(self) -> np.ndarray:
+        """All that its drafter has found, root first. A parent comes before its children."""
+        if self.pool is not None:
+            return np.asarray(self.pool)
+        return np.array([*zip(self.tokens, self.parents, self.steps, strict=True)], OFFER)
 
     def source_of(self, node: int) -> Source:
         return self.sources[node] if self.sources else self.source

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from hvd.base.settings import DraftSettings
+from hvd.drafters.block.kind import BlockKind
 from hvd.drafters.draft_model import DraftModelKind
 from hvd.drafters.eagle3.kind import Eagle3Kind
 from hvd.drafters.interface import DrafterKind
@@ -11,6 +12,7 @@ from hvd.drafters.recycling import RecyclingKind
 # Each gives None unless the settings name a drafter of its kind. Any other name is a draft model.
 KINDS: tuple[Callable[[DraftSettings], DrafterKind | None], ...] = (
     RecyclingKind.read,
+    BlockKind.read,
     Eagle3Kind.read,
     DraftModelKind.read,
 )

@@ -14,11 +14,11 @@ from hvd.requests.rules import GREEDY, Decoding, Rules, configured_rules
 from hvd.targets.interface import Block, Target
 from hvd.targets.lean.fixed import FixedTarget
 from hvd.targets.lean.model import is_supported
+from hvd.targets.lean.session import LeanTarget
 from hvd.targets.limits import rotation_switch
 from hvd.targets.loading import context_limit
-from hvd.targets.masked import MaskedTarget
+from hvd.targets.native import NativeTarget
 from hvd.targets.select import make_target
-from hvd.targets.stepwise import StepwiseTarget
 from hvd.targets.stock import StockTarget
 
 _SAMPLED = 64  # numbers of each weight, to tell models apart
@@ -41,13 +41,15 @@ class Model:
         self.target = target = make_target(loaded, only_drafts)
         self.embedding: torch.Tensor = loaded.get_input_embeddings().weight.detach()
         self.vocabulary = len(self.embedding)
-        is_lean = not isinstance(target, MaskedTarget | StockTarget | StepwiseTarget)
-        self.logit_count: int = self.config.vocab_size if is_lean else _count_logits(target)
+        lean = target.model if isinstance(target, LeanTarget | NativeTarget) else None
+        # From final hidden states to logits. A packed copy is shared, and not made twice.
+        self.output_layer = lean.output_layer if lean else loaded.get_output_embeddings()
+        self.logit_count: int = self.config.vocab_size if lean else _count_logits(target)
         # Whether it can forget committed tokens, which a recurrent state cannot.
         self.rewinds = (
             target.own_pass.only_attends if isinstance(target, StockTarget) else bool(target.drafts)
         )
-        self._sample = _weight_sample(loaded) if is_lean else None
+        self._sample = _weight_sample(loaded) if lean else None
 
     @property
     def generation_config(self) -> Any:

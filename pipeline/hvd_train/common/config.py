@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from hvd.base.constants import PAPER_THRESHOLD
+from hvd.base.constants import LARGEST_TREE, PAPER_THRESHOLD
 from hvd.base.settings import CacheSettings, CompanionSettings, DraftSettings, Settings
 from hvd_train.common.workload import Workload
 
@@ -88,6 +88,9 @@ class TracesConfig(Settings):
 
 
 class HeadTrainingConfig(Settings):
+    kind: Literal["eagle3", "dflash"] = "eagle3"
+    layers: PositiveInt = 5  # this and the next are DFlash's
+    block_size: int = Field(16, ge=2, lt=LARGEST_TREE)
     epochs: PositiveInt = 6
     learning_rate: PositiveFloat = 2e-3
     batch_tokens: PositiveInt = 1024

@@ -11,9 +11,11 @@ from hvd.base.errors import HVDError
 from hvd.cache.automaton import Ints
 from hvd.native.logits import Predictions
 from hvd_train.common.config import Split
+from hvd_train.common.files import unit_hash
 from hvd_train.common.tables import PROMPTS, TRACES, arrays, shards
 
 _LEAST_SAMPLED, _MOST_SAMPLED = 8, 1024  # traces; one long one must not use up the tokens
+_HELD_OUT_SHARE = 0.1
 
 
 class TooLittleData(HVDError):
@@ -41,6 +43,11 @@ class Trace:
     request: PromptRow
     output: Ints
     was_cut: bool  # by the length limit, so what would have followed is unknown
+
+
+def is_held_out(trace: Trace) -> bool:
+    """From a drafter's training, so that the predictor can learn how it does on new text."""
+    return unit_hash("held out", trace.request.group) < _HELD_OUT_SHARE
 
 
 def read_requests(output: Path) -> list[PromptRow]:

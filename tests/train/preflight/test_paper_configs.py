@@ -2,17 +2,13 @@ import json
 from pathlib import Path
 
 import pytest
-import torch
-from transformers import AutoConfig
 
 from dataset_rows import write_rows
-from heads import VECTORS
-from hvd.drafters.eagle3.head import weight_shapes
+from heads import VECTORS, save_random_head
 from hvd_stages.cli import find_config
 from hvd_train.common.config_file import build_config, read_sections
 from hvd_train.common.corpus import read_requests
 from hvd_train.preflight import checks as preflight
-from hvd_train.training.eagle3.train import head_config, save_head
 from hvd_train.workloads import reading
 from hvd_train.workloads.datasets.paper import PAPER_DATASETS
 from hvd_train.workloads.rows import Row
@@ -38,10 +34,7 @@ def test_the_configs_hold_the_papers_tables(name):
 def test_qwen3_8b_runs_every_stage_on_all_sixteen_workloads(tmp_path):
     model = save_tiny(tmp_path / "model", "qwen3", num_hidden_layers=8, head_dim=16)
     tiny_tokenizer("thinking={{ enable_thinking }}" + CHATML).save_pretrained(model)
-    head = head_config(AutoConfig.from_pretrained(model), str(model), 100, None)
-    weights = {name: torch.randn(shape) for name, shape in weight_shapes(head).items()}
-    (tmp_path / "head").mkdir()
-    save_head(tmp_path / "head", head, weights, torch.arange(100))
+    save_random_head(tmp_path / "head", model)
     data = [
         f"prompts.workloads.{name}.path={write_rows(name, tmp_path, 20)}" for name in PAPER_DATASETS
     ]

@@ -5,16 +5,19 @@ import pytest
 import safetensors.torch
 import torch
 
+from blocks import DFLASH, save_block
 from heads import VECTORS, drafted, drafter_for, target
 from hvd import Decoder, HVDError
 from hvd.base.tree import Tree
 from hvd.drafters.eagle3.drafter import HeadRows
-from hvd.targets.interface import Block
+from hvd.targets.interface import Block, Scores
 from hvd.targets.model import Model
-from hvd_train.training.eagle3.examples import read_examples
-from hvd_train.training.eagle3.module import HeadTraining, unroll
-from hvd_train.training.eagle3.muon import Muon
+from hvd_train.training.drafters.dflash import blocks_at
+from hvd_train.training.drafters.eagle3 import HeadTraining, unroll
+from hvd_train.training.drafters.examples import read_examples
+from hvd_train.training.drafters.muon import Muon
 from runs import error_of, flip_bit, fresh_stages, hvd_train, metrics_of, table
+from tiny import tiny_model
 
 TRAIN = (
     "drafter.train={epochs: 3, batch_tokens: 100, learning_rate: 0.01, feature_cache_gb: 0.0003}"
@@ -39,6 +42,35 @@ def test_training_sees_what_drafting_sees():
     steps = unroll(drafter.head, torch.tensor(tokens), pass_over(tokens[:-2])[1].hidden, 4, 3)
     best = torch.stack([logits[0].log_softmax(0).max() for logits in steps])
     assert best.cumsum(0).exp().tolist() == pytest.approx(chain.chances[1:], rel=1e-4)
+
+
+@torch.inference_mode()
+def test_training_sees_the_blocks_that_drafting_sees(tmp_path):
+    model, tokens = Model(tiny_model()), list(range(3, 20))
+    drafter = drafter_for(model, save_block(tmp_path, DFLASH))
+    features = model.target.open(1, 8, drafter.taps).verify({0: Block.of(tokens)})[0].hidden
+    starts = torch.tensor([9, 4, 10])
+    trained = blocks_at(drafter.model, torch.tensor(tokens), features, starts)
+    for start, states in zip(starts.tolist(), trained, strict=True):
+        rows, block = drafter.new_rows(), Block.of(tokens[:start])
+        rows.observe(block, Scores(None, features), [0])
+        rows.catch_up(tokens[: start + 1])
+        given = torch.tensor([tokens[start]]), torch.tensor([[start]])
+        torch.testing.assert_close(drafter.states(rows.with_room(30), *given)[0], states)
+
+
+def test_the_stage_trains_a_dflash_drafter_in_the_published_layout(finished, output, tmp_path):
+    sizes = "kind: dflash, layers: 2, block_size: 4, vocabulary: 40"
+    hvd_train(finished.config, output, TRAIN.replace("epochs: 3", f"{sizes}, epochs: 10"))
+    assert metrics_of(output)["methods"]["drafter"]["mean_accepted"] > 1
+    ours, published = (
+        safetensors.torch.load_file(folder / "model.safetensors")
+        for folder in (output / "export" / "drafter", save_block(tmp_path / "dflash", DFLASH))
+    )
+    assert ours.keys() == published.keys()
+    fields = json.loads((output / "drafter" / "config.json").read_text())
+    assert fields.keys() >= DFLASH.keys()
+    assert fields["dflash_config"].keys() == DFLASH["dflash_config"].keys()
 
 
 @pytest.mark.parametrize("shape", [(24, 40), (40, 24)])

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding, rms_norm
 
-from hvd.base.errors import HVDError
+from hvd.drafters.weights import Shapes, check_shapes, target_ids
 from hvd.targets.lean.layers import Rotation, gated_mlp
 from hvd.targets.lean.linear import Linear, side_by_side
 
@@ -18,11 +18,11 @@ _ATTENTION, _MLP = "midlayer.self_attn", "midlayer.mlp"
 _EMBEDDING = "embed_tokens.weight"  # without it, the head shares the target's
 
 
-def weight_shapes(config: "HeadConfig") -> dict[str, tuple[int, ...]]:
+def weight_shapes(config: "HeadConfig") -> Shapes:
     hidden, inner, tapped = config.hidden_size, config.intermediate_size, config.target_hidden_size
     queries = config.num_attention_heads * config.head_dim
     keys = config.num_key_value_heads * config.head_dim
-    shapes: dict[str, tuple[int, ...]] = {
+    shapes: Shapes = {
         "fc": (hidden, 3 * tapped),
         "midlayer.input_layernorm": (hidden,),
         "midlayer.hidden_norm": (hidden,),
@@ -46,43 +46,16 @@ def weight_shapes(config: "HeadConfig") -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def check_tensors(name: str, config: "HeadConfig", tensors: Mapping[str, Tensor]) -> None:
-    """A tensor that is left over shows a part of the head that the config does not turn on."""
+def checked_weights(
+    name: str, config: "HeadConfig", tensors: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """Under their names without `.weight`, and with `target_ids`."""
     shapes = {f"{key}.weight": shape for key, shape in weight_shapes(config).items()}
     if _EMBEDDING in tensors or config.hidden_size != config.target_hidden_size:
         shapes[_EMBEDDING] = config.vocab_size, config.hidden_size
-    for key, shape in shapes.items():
-        if not isinstance(tensor := tensors.get(key), Tensor) or tensor.shape != shape:
-            raise _damaged(name, f"{key} is missing or not of shape {list(shape)}")
-    extra = tensors.keys() - shapes.keys() - {"d2t", "t2d"}
-    if unused := sorted(key for key in extra if not key.endswith("rotary_emb.inv_freq")):
-        raise HVDError(
-            f"The EAGLE3 head {name} has the tensor {unused[0]}, for which its config.json gives "
-            "no use; correct the config, or choose another head."
-        )
-
-
-def checked_weights(
-    name: str, config: "HeadConfig", tensors: Mapping[str, Tensor], target_embedding: Tensor
-) -> dict[str, Tensor]:
-    """On the target's device and in its dtype, with the embedding and each draft index's id."""
-    check_tensors(name, config, tensors)
-    weights = {key: tensors[f"{key}.weight"].to(target_embedding) for key in weight_shapes(config)}
-    weights["embed_tokens"] = tensors.get(_EMBEDDING, target_embedding).to(target_embedding)
-    ids = torch.arange(config.draft_vocab_size)
-    if config.draft_vocab_size != config.vocab_size:
-        if "d2t" not in tensors or tensors["d2t"].shape != ids.shape:
-            raise _damaged(name, "d2t is missing or of the wrong length")
-        ids += tensors["d2t"].long()  # offsets, not ids
-        if ids.min() < 0 or ids.max() >= config.vocab_size:
-            raise _damaged(name, "d2t points outside the vocabulary")
-        if "t2d" in tensors and not torch.equal(tensors["t2d"].nonzero().flatten(), ids):
-            raise _damaged(name, "d2t and t2d disagree")
-    return {**weights, "target_ids": ids.to(target_embedding.device)}
-
-
-def _damaged(name: str, cause: str) -> HVDError:
-    return HVDError(f"The EAGLE3 head {name} is damaged ({cause}); download it again.")
+    check_shapes(label := f"{config.KIND} {name}", shapes, tensors)
+    ids = target_ids(label, tensors, config.draft_vocab_size, config.vocab_size)
+    return {key.removesuffix(".weight"): tensors[key] for key in shapes} | {"target_ids": ids}
 
 
 class Eagle3Head:

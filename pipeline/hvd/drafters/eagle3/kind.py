@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from hvd.base.settings import DraftSettings
-from hvd.drafters.eagle3.config import HeadConfig, read_head_config
+from hvd.drafters.eagle3.config import HeadConfig, read_head_config, read_head_tensors
 from hvd.drafters.eagle3.drafter import Eagle3
 from hvd.drafters.eagle3.head import Eagle3Head, checked_weights, weight_shapes
-from hvd.drafters.eagle3.weights import read_tensors, weight_file
+from hvd.drafters.weights import placed, weight_file
 from hvd.targets.model import Model
 
 _TRAINERS_ROPE_THETA = 10_000.0  # the official trainer uses it, whatever a head declares
@@ -42,9 +42,8 @@ class Eagle3Kind:
     def load(self, model: Model, tokenizer: Any) -> Eagle3:
         name, config, settings = self.name, self.config, self.settings
         taps = config.check_target(name, model.config)
-        head = Eagle3Head(
-            config, checked_weights(name, config, read_tensors(name), model.embedding)
-        )
+        weights = checked_weights(name, config, read_head_tensors(name))
+        head = Eagle3Head(config, placed(weights, model.embedding))
         draft_tokens, depth, top_k = (7, 3, 3) if model.target.device.type == "cpu" else (31, 8, 4)
         depth = depth if settings.depth is None else settings.depth
         return Eagle3(

@@ -9,9 +9,9 @@ from hvd.base.errors import HVDError, first_line
 from hvd.base.files import atomic_file, cache_folder, digest
 from hvd.base.settings import DraftSettings
 from hvd.bundle.predictor import Predictor
-from hvd.drafters.eagle3.config import read_head_config
-from hvd.drafters.eagle3.head import check_tensors
-from hvd.drafters.eagle3.weights import read_tensors, weight_file
+from hvd.drafters.eagle3.config import read_head_config, read_head_tensors
+from hvd.drafters.eagle3.head import checked_weights
+from hvd.drafters.weights import weight_file
 from hvd.targets.loading import context_limit
 
 _LONGEST_CONTEXT = 2**20  # for a target that states none
@@ -30,7 +30,7 @@ def served_head(predictor: Predictor, given: str | None, target: Any) -> str | N
         return None
     target = target.get_text_config()
     layers = config.check_target(name, target)
-    check_tensors(name, config, read_tensors(name))
+    checked_weights(name, config, read_head_tensors(name))
     fields = config.model_copy(update={"target_layers": layers}).spelled_out()
     # vLLM 0.33 would stop the head for all requests while one is longer than this.
     fields["max_position_embeddings"] = min(context_limit(target), _LONGEST_CONTEXT)

@@ -77,7 +77,7 @@ class LeanModel:
         self.embedding = body.embed_tokens.weight.detach()
         self.layers = [self._convert(layer) for layer in body.layers]
         self._norm = body.norm.weight.detach()
-        self._head = _joined(model.lm_head)
+        self.output_layer = _joined(model.lm_head)
 
     def _convert(self, layer: Any) -> Layer:
         attention, mlp = layer.self_attn, layer.mlp
@@ -143,7 +143,7 @@ class LeanModel:
         return self._normalise(hidden, self._norm.to(hidden.dtype))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._head(self.final_state(hidden))
+        return self.output_layer(self.final_state(hidden))
 
     def _normalise(self, hidden: Tensor, weight: Tensor | None) -> Tensor:
         return rms_norm(hidden, hidden.shape[-1:], weight, self.epsilon)

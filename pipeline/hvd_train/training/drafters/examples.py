@@ -11,7 +11,7 @@ from torch import Tensor
 from hvd.base.files import digest
 from hvd.targets.interface import Block
 from hvd.targets.model import Model
-from hvd_train.common.corpus import read_predictions, read_traces, whole_prompts
+from hvd_train.common.corpus import is_held_out, read_predictions, read_traces, whole_prompts
 
 _SHORTEST_OUTPUT = 2  # the first token is never drafted
 
@@ -21,6 +21,7 @@ class Example:
     tokens: Tensor  # the prompt, then the output
     top_ids: Tensor  # the target's likeliest tokens at each position of the output
     top_probs: Tensor
+    is_held_out: bool
     features: Tensor | None = None
 
 
@@ -31,8 +32,12 @@ def read_examples(output: Path, max_tokens: int) -> list[Example]:
     for trace, prompt in zip(traces, whole_prompts(t.request for t in traces), strict=True):
         if (kept := min(len(trace.output), max_tokens - len(prompt))) >= _SHORTEST_OUTPUT:
             tokens = torch.from_numpy(np.concatenate([prompt, trace.output[:kept]])).long()
-            top = (torch.from_numpy(part[:kept]) for part in predictions[trace.request.id])
-            examples[digest(prompt.tolist())] = Example(tokens, *top)
+            ids, probabilities = (
+                torch.from_numpy(part[:kept]) for part in predictions[trace.request.id]
+            )
+            examples[digest(prompt.tolist())] = Example(
+                tokens, ids, probabilities, is_held_out(trace)
+            )
     return [examples[key] for key in sorted(examples)]
 
 

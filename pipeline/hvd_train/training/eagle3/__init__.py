@@ -1,1 +1,0 @@
-"""Trains an EAGLE3 head on the pipeline's own traces."""
