@@ -9,7 +9,7 @@ from hvd.cache.suffix_cache import SuffixCache
 from hvd.engine.loading import load_runtime
 from hvd.targets.loading import load_model, load_tokenizer
 from hvd.targets.model import Model
-from hvd_train.common.corpus import read_predictions, read_traces, sample_traces
+from hvd_train.common.corpus import read_predictions, read_states, read_traces, sample_traces
 from hvd_train.simulation.cycles import Simulator
 from hvd_train.simulation.drafts import fixed_recycling
 
@@ -41,10 +41,11 @@ class FinishedRun:
         runtime, warm = self.runtime, self.runtime.warm
         simulator = Simulator(
             SuffixCache(runtime.cache_settings, warm.outputs),
-            warm.successors,
+            warm,
             runtime.costs,
             fixed_recycling(3, warm.successors),
             read_predictions(self.folder, traces),
+            states=read_states(self.folder, traces),
         )
         return replace(simulator, **changes)
 

@@ -52,6 +52,7 @@ replay:
   folds: 4
 
 train:
+  features: paper
   hidden_layers: 2
   hidden_size: 256
   learning_rate: 0.001

@@ -121,6 +121,7 @@ def _scoring_stages(bundle: Bundle, config: Config, output: Path) -> list[Stage]
         traces.STAGE,
         replace(
             replay.STAGE,
+            reads=("prompts", "traces"),
             settings=lambda config: bundle.manifest,
             run=partial(write_replay, bundle=bundle),
         ),

@@ -1,7 +1,7 @@
 """Corrects the predicted chances by what the target has lately accepted.
 
 It is a logistic regression that learns as decoding goes on. Alone, a predictor's odds are scaled
-and shifted, since a bundle has seen only greedy decoding of older traffic. Where a model drafter
+and shifted, since a bundle has seen only older traffic, at one temperature. Where a model drafter
 has an opinion too, the two are blended, so that any drafter serves with any bundle.
 """
 
@@ -41,6 +41,11 @@ def log_odds(chance: float) -> float:
 class Calibrator:
     def __init__(self) -> None:
         self.weights = _FIRST_WEIGHTS.copy()
+
+    def leave_drafter_to_predictor(self) -> None:
+        """For one that has learnt from the drafter's offers, so that they do not count twice."""
+        self.weights[SIGNAL.guided_bias :] = 0
+        self.weights[SIGNAL.guided_odds] = 1
 
     def apply(self, tree: Tree) -> Tree:
         """The tree with corrected chances. One that has signals is computed again from them."""

@@ -1,12 +1,16 @@
 """What allocation knows of a request, and what it has learnt from earlier ones."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
 from hvd.allocation.calibrator import Calibrator
 from hvd.allocation.drafter_budget import DrafterBudget
+from hvd.bundle.warm_cache import WarmCache
+from hvd.cache.retrieval.search import Retrieval
 from hvd.cache.sources import CandidateSources
 from hvd.cache.successors import Successors
 from hvd.cache.suffix_cache import Lookup
@@ -23,11 +27,19 @@ class LearnedState:
     def calibration(self) -> np.ndarray:
         return np.array([calibrator.weights for calibrator in self.calibrators.values()])
 
-    def restore(self, calibration: np.ndarray) -> None:
+    @classmethod
+    def of(cls, warm: WarmCache, learns: bool = False) -> Self:
         """Weights that do not fit today's signals are left out, since they are soon learnt."""
-        if calibration.shape == self.calibration.shape and np.isfinite(calibration).all():
-            for calibrator, weights in zip(self.calibrators.values(), calibration, strict=True):
+        learned = cls(deepcopy(warm.successors) if learns else warm.successors, learns)
+        learned.drafter_budget, known = DrafterBudget(warm.drafter_savings), warm.calibration
+        if (
+            known is not None
+            and known.shape == learned.calibration.shape
+            and np.isfinite(known).all()
+        ):
+            for calibrator, weights in zip(learned.calibrators.values(), known, strict=True):
                 calibrator.weights[:] = weights
+        return learned
 
 
 @dataclass
@@ -42,6 +54,7 @@ class DraftContext:
     is_sampled: bool = False
     branches: bool = True  # whether the target verifies trees, and not just chains
     has_grammar: bool = False  # so its predictions say nothing of other requests
+    retrieval: Retrieval | None = None  # if the policy reads hidden states
     sources: CandidateSources | None = None  # the tree allocator's
 
     @property

@@ -1,27 +1,44 @@
 """Decides when a model drafter is worth asking.
 
 It measures how much time the drafter saves and how much it costs, apart for cycles in which the
-cache's own tree is poor, fair or good. The drafter is asked only where it has been saving time.
+tree without it is poor, fair or good. The drafter is asked only where it has been saving time.
 """
 
 from bisect import bisect_left
 
-_EXPECTED_TOKENS = (1.5, 2.5, 4.0)  # the edges between kinds of cycle
-# In passes of the target:
-_LEAST_CREDIT, _FIRST_CREDIT, _MOST_CREDIT = -4.0, 4.0, 40.0
-_ALLOWANCE = 0.01  # for every cycle without the drafter, so that it is tried again
+import numpy as np
+
+_EXPECTED_TOKENS = (1.4, 1.8, 2.3, 3.0, 4.0)  # the edges between kinds of cycle
+KINDS = len(_EXPECTED_TOKENS) + 1
+_MEMORY, _SHIPPED_WEIGHT = 50, 20  # in drafts
+_ALLOWANCE = 0.003  # passes that each cycle may lose, so that the drafter is tried again
+_LEAST_SAVING = -4.0  # one stall must not silence it for long
 
 
 class DrafterBudget:
-    def __init__(self) -> None:
-        self._credit = [_FIRST_CREDIT] * (len(_EXPECTED_TOKENS) + 1)
+    """Its savings are means, in passes of the target, after the drafter's own cost."""
+
+    def __init__(self, savings: np.ndarray | None = None, only_measures: bool = False) -> None:
+        """Without earlier `savings`, it hopes for a pass from every draft."""
+        self.savings, self._drafts = [1.0] * KINDS, [0 if only_measures else 1] * KINDS
+        if savings is not None and savings.shape == (KINDS,) and np.isfinite(savings).all():
+            self.savings = savings.clip(_LEAST_SAVING).astype(float).tolist()
+            self._drafts = [_SHIPPED_WEIGHT] * KINDS
+        self._credit, self._only_measures = 0.0, only_measures
 
     def affords(self, expected: float) -> bool:
-        kind = bisect_left(_EXPECTED_TOKENS, expected)
-        if self._credit[kind] < 0:
-            self._credit[kind] += _ALLOWANCE
-        return self._credit[kind] >= 0
+        saving = self.savings[bisect_left(_EXPECTED_TOKENS, expected)]
+        if saving >= 0 or self._only_measures:
+            return True
+        self._credit += _ALLOWANCE
+        # Every trial has the same price, or the kind that loses least would get them all.
+        price = -min(self.savings)
+        if self._credit < price:
+            return False
+        self._credit -= price
+        return True
 
-    def book(self, expected: float, gain: float) -> None:
+    def book(self, expected: float, saved: float) -> None:
         kind = bisect_left(_EXPECTED_TOKENS, expected)
-        self._credit[kind] = min(max(self._credit[kind] + gain, _LEAST_CREDIT), _MOST_CREDIT)
+        self._drafts[kind] += self._only_measures or self._drafts[kind] < _MEMORY
+        self.savings[kind] += (max(saved, _LEAST_SAVING) - self.savings[kind]) / self._drafts[kind]

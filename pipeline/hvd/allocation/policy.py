@@ -23,6 +23,7 @@ class Policy:
     drafter: DrafterRole | None = None
     cuts: Literal["never", "batches", "always"] = "batches"  # drafts, to what their costs allow
     reads_predictions: bool = False  # the target's likeliest tokens, which take time to find
+    reads_states: bool = False  # its hidden states, as keys for retrieval
 
     @property
     def uses_cache(self) -> bool:

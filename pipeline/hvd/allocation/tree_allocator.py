@@ -8,16 +8,14 @@ import numpy as np
 from hvd.allocation.batch_budget import fit_budget
 from hvd.allocation.context import DraftContext
 from hvd.allocation.costs import PassCosts
-from hvd.allocation.growth import GUIDE, Growth, Workspace, grow
+from hvd.allocation.growth import Growth, Workspace, grow
 from hvd.allocation.policy import Contexts, Policy, Propose
 from hvd.base.constants import LARGEST_TREE
 from hvd.base.tree import DRAFT_SOURCES, Tree
 from hvd.bundle.mlp import Network
 from hvd.cache.features import Floats, TokenClasses
-from hvd.cache.sources import CandidateSources
+from hvd.cache.sources import NO_OFFERS, CandidateSources
 from hvd.native.logits import Predictions
-
-_NO_GUIDE = np.zeros(0, GUIDE)
 
 
 @dataclass(frozen=True)
@@ -45,7 +43,7 @@ class TreeAllocator(Policy):
             guides, spent = propose(asking)
             for row, guide in guides.items():
                 cost, per_token = by_size[row], by_size[row][len(trees[row]) - 1] / alone[row]
-                tree = trees[row] = self._grow(contexts[row], cost + spent, guide)
+                tree = trees[row] = self._grow(contexts[row], cost + spent, guide.offers)
                 saved = sum(tree.chances) * per_token - cost[len(tree) - 1] - spent
                 budgets[row].book(alone[row], saved / cost[0])
         return fit_budget(trees, lengths, costs()) if len(trees) > 1 else trees
@@ -66,17 +64,16 @@ class TreeAllocator(Policy):
         if context.sources is None:
             assert context.lookup
             table = context.learned.successors
-            context.sources = CandidateSources(context.lookup, table, self.token_classes)
+            context.sources = CandidateSources(
+                context.lookup, table, self.token_classes, context.retrieval
+            )
         return context.sources
 
-    def _grow(self, context: DraftContext, costs: Floats, guide: Tree | None = None) -> Tree:
-        """`guide` is a model drafter's tree, whose nodes join the candidates."""
-        guiding = _NO_GUIDE
-        if guide:
-            guiding = np.array([*zip(guide.tokens, guide.parents, guide.steps, strict=True)], GUIDE)
+    def _grow(self, context: DraftContext, costs: Floats, offers: np.ndarray = NO_OFFERS) -> Tree:
+        """A model drafter's `offers` join the candidates."""
         depth, weights = min(context.room, LARGEST_TREE), context.calibrator.weights
-        growth = Growth(costs, depth, context.branches, guiding, weights)
-        size = grow(self._sources(context).view(), self.network, growth, self.work)
+        growth = Growth(costs, depth, context.branches, weights)
+        size = grow(self._sources(context).view(offers), self.network, growth, self.work)
         nodes = self.work.nodes[:size]
         return Tree(
             nodes["token"].tolist(),

@@ -41,6 +41,10 @@ def generate(
     top_k: int | None = None,
     seed: int | None = None,
     stop: Annotated[list[str] | None, typer.Option(help="May be given several times.")] = None,
+    prediction: Annotated[
+        typer.FileText | None,
+        typer.Option(encoding="utf-8-sig", errors="replace", help="A file like the answer."),
+    ] = None,
     colour: Annotated[
         bool, typer.Option("--colour", "--color", help="Green: the cache. Blue: the drafter.")
     ] = False,
@@ -63,6 +67,7 @@ def generate(
             top_k=top_k,
             seed=seed,
             stop=stop,
+            prediction=prediction.read() if prediction else None,
         )
         result = _show(pieces, colour)
         tokens, stats = len(result.token_ids), result.stats
@@ -77,7 +82,7 @@ def serve(
     context: typer.Context,
     bundle: Annotated[str, typer.Option(help=_BUNDLE)],
     model: Annotated[str | None, typer.Option(help="Replaces the bundle's target.")] = None,
-    head: Annotated[str | None, typer.Option(help="Replaces the bundle's EAGLE3 head.")] = None,
+    head: Annotated[str | None, typer.Option(help="Replaces the bundle's drafter.")] = None,
     no_head: Annotated[bool, typer.Option("--no-head", help="Draft without a head.")] = False,
     method: Annotated[str | None, typer.Option(help="hvd_tree or hvd; else the bundle's.")] = None,
     draft_tokens: Annotated[

@@ -37,8 +37,8 @@ class Decoder:
         model: A transformers causal language model. It is not changed.
         tokenizer: Needed for text and chat prompts, and for `Result.text`.
         predictor: From `Predictor.load`. It brings its bundle's warm cache and drafter along.
-        drafter: The folder or hub id of an EAGLE3 head or a smaller model. By default, the
-            bundle's, or else Token Recycling.
+        drafter: The folder or hub id of an EAGLE3 head, a DFlash or DSpark drafter, or a
+            smaller model. By default, the bundle's, or else Token Recycling.
         method: greedy, drafter, suffix, frequency_hybrid, hvd, hvd_tree or sv. By default, the
             one that won the bundle's validation; hvd if you give a drafter or a threshold.
         threshold: Replaces the tuned threshold of frequency_hybrid or hvd.
@@ -111,6 +111,7 @@ class Decoder:
 
         It is greedy without a `temperature`, and `top_p`, `top_k` and `seed` then do nothing.
         The text ends before the first of the `stop` strings. `tools` go into the chat template.
+        A `prediction` is text or ids that the output should resemble. It only saves time.
         """
         prepared = self._prepare(prompt, max_new_tokens, Options.of(options))
         self._lock.run(self._engine_for([prepared.request]))
@@ -213,7 +214,9 @@ class Decoder:
         model = self._runtime.model
         rules_for = partial(model.rules_for, max_new_tokens=most, decoding=options.decoding)
         limit = context_limit(model.config)
-        return PreparedRequest(prompt, options, self._chat, rules_for, streams, limit)
+        return PreparedRequest(
+            prompt, options, self._chat, rules_for, streams, limit, model.vocabulary
+        )
 
     def _engine_for(
         self, requests: Sequence[Request], rows: int = 1, target: Target | None = None

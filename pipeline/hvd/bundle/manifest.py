@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -24,7 +25,7 @@ from hvd.base.settings import (
 )
 from hvd.bundle.warm_cache import WarmCache
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MANIFEST = "manifest.json"
 TORCHSCRIPT = "predictor.pt"
 WEIGHTS = "predictor.safetensors"
@@ -34,7 +35,12 @@ WARM_CACHE = "warm_cache.safetensors"
 OWN_HEAD = "./drafter"  # as `drafter.model`: the head in the bundle's own folder
 # The config keys that `training` may set. A bundle may come from a stranger.
 _REPEATED_KEYS: dict[str, Any] = {
-    "traces": {"source": True, "max_new_tokens": True, "server": {"url", "model"}},
+    "traces": {
+        "source": True,
+        "max_new_tokens": True,
+        "temperature": True,
+        "server": {"url", "model"},
+    },
     "train": {"threshold"},
     "export": {"costs"},
 }
@@ -68,6 +74,17 @@ class CompanionProfile(CompanionSettings):
         return chances
 
 
+class DrafterProfile(Settings):
+    """What validation has learnt of the model drafter."""
+
+    calibration: list[float]  # a calibrator's weights, which say how far to trust it
+    savings: list[float]  # the drafter budget's, which say when to ask it
+
+    def applied_to(self, warm: WarmCache) -> WarmCache:
+        calibration = np.array([self.calibration] * 2)  # for greedy requests and sampled ones
+        return replace(warm, calibration=calibration, drafter_savings=np.array(self.savings))
+
+
 class Manifest(Settings):
     format_version: int
     target: TargetRecord
@@ -81,6 +98,7 @@ class Manifest(Settings):
     cache: CacheSettings
     drafter: DraftSettings
     sv: CompanionProfile | None = None  # from format 3 on
+    drafter_profile: DrafterProfile | None = None  # from format 4 on
     contains_user_text: bool
     training: dict[str, dict[str, Any]]  # the config keys that `hvd-train --evaluate` repeats
     validation: dict[str, Any]  # the data, and how the thresholds were chosen; for people to read
@@ -145,10 +163,12 @@ class Bundle:
             raise self.damaged(f"{name}: {first_line(error)}") from error
 
     def warm_cache(self, vocabulary: int) -> WarmCache:
-        if WARM_CACHE not in self.manifest.sha256:
-            return WarmCache.empty(vocabulary)
-        with self.reading(WARM_CACHE) as arrays:
-            return WarmCache.from_arrays(arrays, vocabulary)
+        warm = WarmCache.empty(vocabulary)
+        if WARM_CACHE in self.manifest.sha256:
+            with self.reading(WARM_CACHE) as arrays:
+                warm = WarmCache.from_arrays(arrays, vocabulary)
+        profile = self.manifest.drafter_profile
+        return profile.applied_to(warm) if profile else warm
 
     def drafter(self) -> DraftSettings:
         settings = self.manifest.drafter

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hvd.base.jit import Record, kernel
+from hvd.cache.automaton import Automaton
 from hvd.cache.features import Floats, TokenClasses, write_features
 
 
@@ -18,6 +19,10 @@ class Network(NamedTuple):
     parameters: Floats  # per layer: the biases, then one row of weights per input
     widths: np.ndarray
     scratch: Floats  # three rows of the greatest width
+
+    def has_seen(self, column: int) -> bool:
+        """Whether that feature was ever above 0 in training. If not, the network ignores it."""
+        return bool((self.scaling[1, self.columns == column] > 0).any())
 
 
 @kernel
@@ -49,10 +54,16 @@ def run_network(network: Network, features: Floats) -> float:
 
 
 @kernel
-def predict_payoff(network: Network, states: Record, token_classes: TokenClasses) -> float:
+def predict_payoff(
+    network: Network,
+    states: Record,
+    request: Automaton,
+    shared: Automaton,
+    token_classes: TokenClasses,
+) -> float:
     """Features and network in one call, since a call costs more than the features do."""
     features = network.scratch[2]
-    write_features(features, states[0], token_classes)
+    write_features(features, states[0], request, shared, token_classes)
     return run_network(network, features)
 
 

@@ -44,7 +44,8 @@ class Predictor:
         return tuple(method for method, part in parts.items() if part is not None)
 
     def payoff(self, lookup: Lookup) -> float:
-        return predict_payoff(self._network, lookup.state, self.token_classes)
+        state, request, shared, _ = lookup.position()
+        return predict_payoff(self._network, state, request, shared, self.token_classes)
 
     def predict(self, features: Floats) -> float:
         """From one row of the bundle's own features, in its manifest's order."""

@@ -1,7 +1,7 @@
 """What a decoder knows before its first request, as a bundle or a saved cache stores it."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 
 from hvd.base.errors import HVDError, first_line
 from hvd.base.files import atomic_file
-from hvd.cache.automaton import Ints
+from hvd.cache.automaton import NONE, Ints
+from hvd.cache.retrieval.store import KEY_WORDS, KeyedTokens
 from hvd.cache.successors import Successors
 
-FORMAT_VERSION = 1  # of a saved cache
+FORMAT_VERSION = 2  # of a saved cache
 _WARM_ARRAYS = {
     "output_tokens": ("int32", 1),
     "output_ends": ("int64", 1),
@@ -29,7 +30,9 @@ _WARM_ARRAYS = {
 class WarmCache:
     outputs: list[Ints]  # oldest first
     successors: Successors
-    calibration: NDArray[Any] | None = None  # the calibrators' weights; only saved caches have any
+    calibration: NDArray[Any] | None = None  # the calibrators' weights
+    drafter_savings: NDArray[Any] | None = None  # the drafter budget's
+    states: KeyedTokens = field(default_factory=KeyedTokens.joined)
 
     @classmethod
     def empty(cls, vocabulary: int) -> Self:
@@ -37,8 +40,10 @@ class WarmCache:
 
     def arrays(self) -> dict[str, NDArray[Any]]:
         seen = np.flatnonzero(self.successors.probabilities[:, 0]).astype(np.int32)
-        calibration = {} if self.calibration is None else {"calibration": self.calibration}
-        return calibration | {
+        learned = {"calibration": self.calibration, "drafter_savings": self.drafter_savings}
+        return {name: array for name, array in learned.items() if array is not None} | {
+            "state_tokens": self.states.tokens,
+            "state_keys": self.states.keys,
             "output_tokens": np.concatenate([np.empty(0, np.int32), *self.outputs]),
             "output_ends": np.cumsum([len(output) for output in self.outputs], dtype=np.int64),
             "recycling_tokens": seen,
@@ -62,7 +67,19 @@ class WarmCache:
             arrays["recycling_probabilities"],
         )
         outputs = np.split(arrays["output_tokens"], arrays["output_ends"])[:-1]
-        return cls(outputs, successors, arrays.get("calibration"))
+        learned = arrays.get("calibration"), arrays.get("drafter_savings")
+        return cls(outputs, successors, *learned, _states(arrays, vocabulary))
+
+
+def _states(arrays: dict[str, NDArray[Any]], vocabulary: int) -> KeyedTokens:
+    if "state_tokens" not in arrays:  # older formats have none
+        return KeyedTokens.joined()
+    tokens, keys = arrays["state_tokens"], arrays["state_keys"]
+    if tokens.dtype != np.int32 or keys.dtype != np.int64 or keys.shape != (tokens.size, KEY_WORDS):
+        raise ValueError("state_keys does not hold one key for each of state_tokens")
+    if tokens.ndim != 1 or ((tokens < NONE) | (tokens >= vocabulary)).any():
+        raise ValueError("state_tokens is not a row of ids in the vocabulary")
+    return KeyedTokens(tokens, keys)
 
 
 def save_cache(

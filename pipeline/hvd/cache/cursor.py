@@ -35,6 +35,11 @@ MATCH_CURSOR = np.dtype(
         ("source", np.int64),
         ("copied", np.int64),
         ("since_copy", np.int64),
+        # These are set only in a draft, from the candidate that the cursor has taken.
+        ("offer", np.int64),
+        ("entry", np.int64),
+        ("similarity", np.float64),
+        ("is_unlikely", np.int64),  # so that retrieval spends less time on it
     ],
     align=True,
 )

@@ -1,4 +1,4 @@
-"""The predictor's inputs: the four groups of the paper's Table 9."""
+"""The payoff predictor's inputs: the four groups of the paper's Table 9, and one of our own."""
 
 import string
 from collections import namedtuple
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hvd.base.jit import Record, kernel
+from hvd.cache.automaton import COUNT, FIRST_EDGE, NONE, ROOT, TARGET, TOKEN, Automaton, find_edge
 from hvd.cache.history import WINDOW
 
 Floats = NDArray[np.float32]
@@ -16,6 +17,12 @@ TokenClasses = NDArray[np.uint8]  # per token id, one bit for each of CLASS_NAME
 
 CLASS_NAMES = ("whitespace", "punctuation", "line_break", "bracket", "delimiter")
 CLASSES = len(CLASS_NAMES)
+
+_OF_INDEX = (
+    *("longest", "first_count", "foretold", "agrees"),
+    *("chance_1", "chance_3", "chance_6", "mean_pair_share", "least_pair_share"),
+)
+_NEAR, _FAR = 6, 8  # how many of the draft's tokens they look at
 
 FEATURE_GROUPS = {
     "cache_match": (
@@ -38,8 +45,15 @@ FEATURE_GROUPS = {
     "draft_structure": tuple(
         f"{part}_{name}" for part in ("first", "share") for name in CLASS_NAMES
     ),
+    # What the acceptance predictor knows of each token, summed along the draft.
+    "draft_agreement": (
+        *(f"{index}_{name}" for index in ("request", "global") for name in _OF_INDEX),
+        *("copy_agrees", "copied", "since_copy"),
+        *(f"until_{name}" for name in CLASS_NAMES),
+    ),
 }
 FEATURE_NAMES = tuple(name for group in FEATURE_GROUPS.values() for name in group)
+PAPER_FEATURES = FEATURE_NAMES[: -len(FEATURE_GROUPS["draft_agreement"])]
 
 
 def named_columns(names: Sequence[str]) -> Any:
@@ -47,7 +61,7 @@ def named_columns(names: Sequence[str]) -> Any:
     return namedtuple("Columns", names)(*range(len(names)))
 
 
-COLUMN = named_columns(FEATURE_NAMES)
+COLUMN, _IN_INDEX = named_columns(FEATURE_NAMES), named_columns(_OF_INDEX)
 
 
 def classify_tokens(texts: Sequence[str]) -> TokenClasses:
@@ -68,7 +82,53 @@ def _class_bits(text: str) -> int:
 
 
 @kernel
-def write_features(out: Floats, state: Record, token_classes: TokenClasses) -> None:
+def _pair_share(automaton: Automaton, first: int, second: int) -> float:
+    rows, edge = automaton.rows, find_edge(automaton, ROOT, first)
+    pair = NONE if edge == NONE else find_edge(automaton, rows[edge, TARGET], second)
+    if pair == NONE:
+        return 0.0
+    return float(rows[rows[pair, TARGET], COUNT] / (rows[rows[edge, TARGET], COUNT] + 1))
+
+
+@kernel
+def _write_agreement(out: Floats, automaton: Automaton, match: Record, state: Record) -> None:
+    """How far, and how surely, an index's longest match goes on as the draft does. In percent."""
+    rows, at, draft, node = automaton.rows, _IN_INDEX, state.draft, match.node
+    out[at.longest], out[at.foretold], chance = match.length, 100 * match.hit_rate, 100.0
+    for position in range(min(draft.length, _FAR) if node != ROOT else 0):
+        edge = find_edge(automaton, node, draft.tokens[position])
+        if edge == NONE:
+            break
+        count = rows[rows[edge, TARGET], COUNT]
+        chance, node = chance * count / (rows[node, COUNT] + 0.5), rows[edge, TARGET]
+        out[at.agrees] += 1
+        if position == 0:
+            out[at.first_count], out[at.chance_1] = count, chance
+        elif position in (2, 5):
+            out[at.chance_3 if position == 2 else at.chance_6] = chance
+    previous = state.cursor.token
+    for position in range(min(draft.length, _NEAR)):
+        share = 100 * _pair_share(automaton, previous, draft.tokens[position])
+        out[at.mean_pair_share] += share / _NEAR
+        out[at.least_pair_share] = min(share, out[at.least_pair_share]) if position else share
+        previous = draft.tokens[position]
+
+
+@kernel
+def _write_copy(out: Floats, request: Automaton, cursor: Record, draft: Record) -> None:
+    rows, node = request.rows, cursor.source
+    out[COLUMN.copied], out[COLUMN.since_copy] = cursor.copied, cursor.since_copy
+    for position in range(min(draft.length, _FAR) if node != ROOT else 0):
+        edge = rows[node, FIRST_EDGE]
+        if edge == NONE or rows[edge, TOKEN] != draft.tokens[position]:
+            break
+        out[COLUMN.copy_agrees], node = position + 1, rows[edge, TARGET]
+
+
+@kernel
+def write_features(
+    out: Floats, state: Record, request: Automaton, shared: Automaton, token_classes: TokenClasses
+) -> None:
     """Every feature is at least 0."""
     draft, history = state.draft, state.history
     recent = max(1, min(history.cycles, WINDOW))
@@ -95,8 +155,11 @@ def write_features(out: Floats, state: Record, token_classes: TokenClasses) -> N
     out[COLUMN.hit_streak] = history.hit_streak
     out[COLUMN.hit_rate] = history.hit_rate
 
-    for bit in range(CLASSES):
-        out[COLUMN.first_whitespace + bit] = out[COLUMN.share_whitespace + bit] = 0
+    for column in range(COLUMN.first_whitespace, len(COLUMN)):
+        out[column] = 0
+    _write_agreement(out[COLUMN.request_longest :], request, state.cursor.in_request, state)
+    _write_agreement(out[COLUMN.global_longest :], shared, state.cursor.in_global, state)
+    _write_copy(out, request, state.cursor, draft)
     for position in range(draft.length):
         token = draft.tokens[position]
         bits = token_classes[token] if token < len(token_classes) else 0
@@ -105,3 +168,5 @@ def write_features(out: Floats, state: Record, token_classes: TokenClasses) -> N
                 out[COLUMN.share_whitespace + bit] += 1 / draft.length
                 if position == 0:
                     out[COLUMN.first_whitespace + bit] = 1
+            elif out[COLUMN.until_whitespace + bit] == position < _FAR:
+                out[COLUMN.until_whitespace + bit] += 1

@@ -125,7 +125,7 @@ def replay(
     """Before each token of `output`, record the features and how much of the draft comes true."""
     draft = states[0].draft
     for position in range(len(output)):
-        write_features(features[position], states[0], token_classes)
+        write_features(features[position], states[0], request, shared, token_classes)
         most = min(draft.length, len(output) - position)
         length = 0
         while length < most and draft.tokens[length] == output[position + length]:

@@ -4,7 +4,7 @@ import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,17 @@ KEPT_ON_EVICTION = 0.75
 _REBUILT_PER_STEP = 512  # tokens
 _REBUILT_PER_NEW_TOKEN = 4  # on top of those, so that it is done before the next eviction
 _FIRST_OUTPUT_ROOM = 512
+_LEAD_IN = 16  # tokens of the prompt's end, after which a prediction is indexed
+
+
+class Hints(NamedTuple):
+    """Text besides the prompt that the output may copy from. The model never sees it."""
+
+    prediction: Tokens = ()  # which the output is expected to resemble from its start
+    passages: Sequence[Tokens] = ()
+
+
+NO_HINTS = Hints()
 
 
 class IndexedPrefix:
@@ -40,6 +51,10 @@ class IndexedPrefix:
         self.index.make_room(len(tokens))
         self.place = add_tokens(self.index.automaton, self.place, _as_ints(tokens), self._depth)
         self.length += len(tokens)
+
+    def add_beside(self, tokens: Tokens) -> None:
+        self.index.make_room(len(tokens))
+        add_tokens(self.index.automaton, START, _as_ints(tokens), self._depth)
 
 
 class Lookup:
@@ -135,8 +150,15 @@ class SuffixCache:
         self._evict(settings.max_tokens, room + _FIRST_OUTPUT_ROOM)
         self._rebuild(sys.maxsize)
 
-    def open(self, prompt: Tokens) -> Lookup:
-        prefix = IndexedPrefix(self.settings, len(prompt))
+    def open(self, prompt: Tokens, hints: Hints = NO_HINTS) -> Lookup:
+        """A copy resumes at the first occurrence, so a prediction comes first and passages last."""
+        hinted = len(hints.prediction) + sum(map(len, hints.passages))
+        prefix = IndexedPrefix(self.settings, len(prompt) + hinted)
+        if len(hints.prediction):
+            prefix.add_beside([*prompt[-_LEAD_IN:], *hints.prediction])
+        for passage in hints.passages:
+            prefix.extend(prompt[prefix.length :])
+            prefix.add_beside(passage)
         return Lookup(prompt, prefix, self._index, self._limits, self.learns)
 
     def close(self, lookup: Lookup) -> None:

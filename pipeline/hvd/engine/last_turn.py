@@ -21,6 +21,7 @@ class Sessions(NamedTuple):
     target: Session
     drafting: Drafting | None
     drafter: str | None  # its role
+    taps: tuple[int, ...] = ()
 
 
 class LastTurn:
@@ -39,7 +40,12 @@ class LastTurn:
                 target.park()
 
     def resume(
-        self, target: Target, prompt: Sequence[int], expected_length: int, drafter: str | None
+        self,
+        target: Target,
+        prompt: Sequence[int],
+        expected_length: int,
+        drafter: str | None,
+        taps: tuple[int, ...],
     ) -> tuple[Sessions, int] | None:
         """The sessions, which are handed out once, and how many of their tokens can stay."""
         kept, self._kept = self._kept, None
@@ -47,7 +53,7 @@ class LastTurn:
         # One less, since a head's row holds the following token too.
         shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs)) - 1
         is_roomy = self._longest > _MOST_SPARE_ROOM * max(expected_length, SHORTEST_SPAN // 2)
-        fits = kept and shared > 0 and kept.drafter == drafter and not is_roomy
+        fits = kept and shared > 0 and (kept.drafter, kept.taps) == (drafter, taps) and not is_roomy
         fits = fits and not isinstance(target, Handover)  # which brings its own keys and values
         if kept and fits and (not isinstance(target, FixedTarget) or target.reclaim(kept.target)):
             return kept, shared

@@ -1,5 +1,6 @@
 """Loads the drafters and the cache that a bundle names."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -23,8 +24,9 @@ def load_runtime(
     if predictor:
         predictor.check_tokens(model.vocabulary, tokenizer)
         bundle = predictor.bundle
-        cache, drafter = bundle.manifest.cache, drafter or bundle.drafter()
         warm = bundle.warm_cache(model.vocabulary)
+        warm = replace(warm, drafter_savings=None) if drafter else warm
+        cache, drafter = bundle.manifest.cache, drafter or bundle.drafter()
         if profile := bundle.manifest.sv:
             companion = partial(CompanionDrafter.load, profile, model, tokenizer)
     fallback = find_drafter(drafter or DraftSettings()).load(model, tokenizer)

@@ -9,12 +9,13 @@ import torch
 from hvd.allocation.context import DraftContext
 from hvd.allocation.policy import Policy
 from hvd.base.tree import Tree
+from hvd.cache.retrieval.search import Retrieval
 from hvd.engine.last_turn import Sessions
 from hvd.engine.readout import Readout, read_out
 from hvd.engine.runtime import Runtime
 from hvd.engine.tenant import Tenant
-from hvd.native.logits import Predictions
 from hvd.requests.request import Cycle, Request
+from hvd.targets.handover import Handover
 from hvd.targets.interface import Block, Drafts, Scores, Target
 from hvd.targets.slots import MOST_UNSEEN
 
@@ -40,13 +41,16 @@ class Engine:
         self._policy, self._output_room = policy, output_room
         drafter = runtime.drafter(policy.drafter)
         self._predicts = policy.reads_predictions or bool(drafter and drafter.reads_predictions)
+        # A caller's cache holds no hidden states, and they are not worth a second pass over it.
+        retrieves = policy.reads_states and not isinstance(target, Handover)
+        self._taps = runtime.taps(policy, retrieves)
+        self._key_columns = retrieves and len(runtime.model.key_taps) * runtime.model.width
         self._rows = rows if target.batches else 1
         self._waiting = deque[Request]()
         self._running: dict[int, Request] = {}  # by row
         self._contexts: dict[int, DraftContext] = {}
         self._sessions: Sessions | None = None  # while any request runs
         self._has_drafted: set[int] = set()  # rows whose prompt the drafter has read
-        self._drafting_seconds = 0.0
 
     @property
     def requests(self) -> list[Request]:
@@ -61,8 +65,8 @@ class Engine:
         self._waiting.extend(requests)
 
     @torch.inference_mode()
-    def step(self) -> dict[Request, Predictions | None]:
-        """One pass, which adds a cycle to each running request. Returns any predictions."""
+    def step(self) -> dict[Request, Readout]:
+        """One pass, which adds a cycle to each running request. Returns what was read off it."""
         if self.is_idle:
             return {}
         started, sessions = time.perf_counter(), self._admit()
@@ -73,12 +77,12 @@ class Engine:
             for row, request in sorted(self._running.items())
         }
         scores = sessions.target.verify(blocks)
-        read = read_out(self._running, blocks, scores, self._predicts)
+        read = read_out(self._running, blocks, scores, self._predicts, self._key_columns)
         cycles = {row: self._commit(row, blocks[row], scores[row], read[row]) for row in blocks}
-        predictions = {self._running[row]: read[row].predictions for row in blocks}
+        readouts = {self._running[row]: read[row] for row in blocks}
         self._tenant.cache.rebuild_some(sum(len(cycle.tokens) for cycle in cycles.values()))
         self._record(cycles, time.perf_counter() - started, sessions)
-        return predictions
+        return readouts
 
     def abort(self, *requests: Request) -> None:
         """Their tokens so far stay with them. One that has ended is ignored."""
@@ -94,8 +98,14 @@ class Engine:
             request = self._waiting.popleft()
             rules, uses_cache = request.rules, self._policy.uses_cache
             how = {"is_sampled": bool(rules.sampler), "branches": branches}
+            retrieval = Retrieval(self._tenant.states) if self._key_columns else None
             self._contexts[row] = self._tenant.open(
-                request.tokens, rules.max_length, uses_cache, **how
+                request.tokens,
+                rules.max_length,
+                uses_cache,
+                request.hints,
+                retrieval=retrieval,
+                **how,
             )
             self._running[row] = request
             sessions.target.restart(row, shared)
@@ -109,12 +119,12 @@ class Engine:
         expected = max(len(r.tokens) + min(r.room + 1, self._output_room) for r in coming)
         expected += MOST_UNSEEN if self._rows > 1 else 0  # rows are padded to a short new prompt
         prompt, role = coming[0].tokens if self._rows == 1 else (), self._policy.drafter
-        if kept := self._tenant.last_turn.resume(self._target, prompt, expected, role):
+        if kept := self._tenant.last_turn.resume(self._target, prompt, expected, role, self._taps):
             return kept
         drafter, learned = self._runtime.drafter(role), self._tenant.learned
-        session = self._target.open(self._rows, expected, drafter.taps if drafter else ())
+        session = self._target.open(self._rows, expected, self._taps)
         drafting = drafter.open(self._rows, learned.successors, learned.learns) if drafter else None
-        return Sessions(session, drafting, role), 0
+        return Sessions(session, drafting, role, self._taps), 0
 
     def _propose(self, rows: Sequence[int]) -> tuple[Mapping[int, Tree], float]:
         """A first draft also reads the prompt, which says nothing of what later ones will cost."""
@@ -122,9 +132,9 @@ class Engine:
         started = time.perf_counter()
         trees = self._sessions.drafting.propose({row: self._running[row] for row in rows})
         if self._has_drafted.issuperset(rows):
-            self._drafting_seconds = (time.perf_counter() - started) / len(rows)
+            self._tenant.drafting_seconds = (time.perf_counter() - started) / len(rows)
         self._has_drafted.update(row for row, tree in trees.items() if len(tree) > 1)
-        return trees, self._drafting_seconds
+        return trees, self._tenant.drafting_seconds
 
     def _commit(self, row: int, block: Block, scores: Scores, read: Readout) -> Cycle:
         sessions = self._sessions
@@ -134,8 +144,12 @@ class Engine:
         tokens = request.tokens[-len(path) :]
         sessions.target.keep(row, path)
         context.commit(tokens)
+        if context.retrieval:
+            context.retrieval.own.extend(read.keys_along(tree, path, request.tokens))
         self._policy.learn(context, tree, path, read.predictions)
         if sessions.drafting:
+            if self._key_columns and scores.hidden is not None:
+                scores = Scores(scores.logits, scores.hidden[:, : -self._key_columns])
             sessions.drafting.observe(row, block, scores, path, read.predictions)
         sources = [tree.source_of(node) for node in path[1:]]
         return Cycle(tokens, [*sources, "none"], tree.source, len(tree) - 1, finish_reason)

@@ -8,6 +8,7 @@ from hvd.allocation.tree_allocator import TreeAllocator
 from hvd.base.errors import HVDError
 from hvd.base.settings import METHODS
 from hvd.bundle.predictor import Predictor
+from hvd.cache.candidates import CANDIDATE_FEATURES
 from hvd.cache.suffix_cache import Lookup
 
 DEFAULT_FREQUENCY_THRESHOLD = 1.0
@@ -52,7 +53,10 @@ def _learned_policy(method: str, predictor: Predictor | None, threshold: float |
     if method == "sv":
         return PaperRule(drafter="companion", cuts="always")
     if method == "hvd_tree" and (network := predictor.acceptance):
-        return TreeAllocator(network, predictor.token_classes, drafter="model", cuts="always")
+        retrieves = network.has_seen(CANDIDATE_FEATURES.index("neighbours"))
+        return TreeAllocator(
+            network, predictor.token_classes, drafter="model", cuts="always", reads_states=retrieves
+        )
     threshold = predictor.threshold if threshold is None else threshold
     return PaperRule(predictor.payoff, threshold, drafter="fallback")
 

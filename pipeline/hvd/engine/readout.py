@@ -1,11 +1,14 @@
 """Reads what the host needs off the logits of a pass, with one wait for all its rows."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from hvd.base.transfers import to_host
+from hvd.base.tree import Tree
+from hvd.cache.retrieval.store import KEY_BITS, MOST_OF_PROMPT, KeyedTokens, Keys
 from hvd.native.logits import Predictions, top_on_device
 from hvd.requests.request import Request
 from hvd.targets.interface import Block, Scores
@@ -14,6 +17,14 @@ from hvd.targets.interface import Block, Scores
 class Readout(NamedTuple):
     choices: list[int]  # the target's token after each of the tree's first nodes
     predictions: Predictions | None  # after every node
+    keys: Keys | None  # of the states after the last unseen tokens, and then after every node
+
+    def keys_along(self, tree: Tree, path: Sequence[int], tokens: Sequence[int]) -> KeyedTokens:
+        """Of the tokens that the pass has settled, with which `tokens` ends."""
+        assert self.keys is not None
+        unseen = len(self.keys) - len(tree)
+        keys = self.keys[[*range(unseen), *(unseen + node for node in path)]]
+        return KeyedTokens(np.array(tokens[-len(keys) :], np.int32), keys)
 
 
 def read_out(
@@ -21,14 +32,34 @@ def read_out(
     blocks: Mapping[int, Block],
     scores: Mapping[int, Scores],
     with_predictions: bool,
+    key_columns: int,
 ) -> dict[int, Readout]:
+    """Keys come from so many of the last columns of the hidden states."""
     logits = {row: scores[row].logits for row in blocks}
     wanted = [requests[row].choose_ahead(blocks[row].tree, logits[row]) for row in blocks]
+    for row, block in blocks.items() if key_columns else ():
+        hidden = scores[row].hidden
+        assert hidden is not None
+        wanted.append(signs_of(hidden[-len(block.tree) - MOST_OF_PROMPT :, -key_columns:]))
     if with_predictions:
         wanted += top_on_device(torch.cat([*logits.values()]))
     arrays, readouts, end = to_host(wanted), {}, 0
     of_all = Predictions(*arrays[-2:]) if with_predictions else None
-    for (row, block), choices in zip(blocks.items(), arrays, strict=False):
+    for number, (row, block) in enumerate(blocks.items()):
         first, end = end, end + len(block.tree)
-        readouts[row] = Readout(choices.tolist(), of_all and of_all.rows(slice(first, end)))
+        predictions = of_all and of_all.rows(slice(first, end))
+        keys = as_keys(arrays[len(blocks) + number]) if key_columns else None
+        readouts[row] = Readout(arrays[number].tolist(), predictions, keys)
     return readouts
+
+
+def signs_of(states: torch.Tensor) -> torch.Tensor:
+    """From both taps side by side, on their device, in a type that `to_host` takes."""
+    signs = (states.view(len(states), 2, -1)[:, :, : KEY_BITS // 2] > 0).flatten(1)
+    if signs.shape[1] < KEY_BITS:
+        signs = signs.repeat(1, -(-KEY_BITS // signs.shape[1]))[:, :KEY_BITS].contiguous()
+    return signs.view(torch.int32)
+
+
+def as_keys(signs: np.ndarray) -> Keys:
+    return np.packbits(signs.view(np.uint8), 1).view(np.int64)

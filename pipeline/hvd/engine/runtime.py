@@ -46,16 +46,21 @@ class Runtime:
             return None
         return self.companion if role == "companion" else self.fallback
 
+    def taps(self, policy: Policy, with_keys: bool) -> tuple[int, ...]:
+        """The drafter's, and then those for retrieval."""
+        drafter = self.drafter(policy.drafter)
+        return *(drafter.taps if drafter else ()), *(self.model.key_taps if with_keys else ())
+
     def prepare(self, policy: Policy) -> None:
         """Loads and times what the policy needs now, so that no request waits for it."""
-        self.drafter(policy.drafter)
+        self.taps(policy, policy.reads_states)
         if policy.cuts == "always":
             _ = self.costs
 
     def capture(self, policy: Policy, tokens: int) -> None:
         """Between requests: captures now every graph that one of so many tokens could need."""
         drafter = self.drafter(policy.drafter)
-        self.model.capture(tokens, drafter.taps if drafter else ())
+        self.model.capture(tokens, self.taps(policy, policy.reads_states))
         if drafter:
             drafter.capture(tokens)
 

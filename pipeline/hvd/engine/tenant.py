@@ -1,11 +1,13 @@
 """All that one tenant remembers of earlier text. It must not reach another tenant's timing."""
 
-from copy import deepcopy
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from hvd.allocation.context import DraftContext, LearnedState
 from hvd.bundle.warm_cache import WarmCache
-from hvd.cache.suffix_cache import SuffixCache, Tokens
+from hvd.cache.retrieval.store import KeyedTokens, StateStore
+from hvd.cache.suffix_cache import NO_HINTS, Hints, SuffixCache, Tokens
 from hvd.engine.last_turn import LastTurn
 
 if TYPE_CHECKING:
@@ -20,21 +22,30 @@ class Tenant:
         self.learns = learns
         room = learns * (room or sum(map(len, warm.outputs)) // 2)  # growing would stall a step
         self.cache = SuffixCache(settings, warm.outputs, learns, is_gradual=True, room=room)
-        self.learned = LearnedState(deepcopy(warm.successors), learns)
-        if warm.calibration is not None:
-            self.learned.restore(warm.calibration)
+        self.states = StateStore(warm.states, settings.max_tokens)
+        self._warm = warm
+        self.learned = LearnedState.of(warm, learns)
         self.last_turn = LastTurn()
+        self.drafting_seconds = 0.0  # that the drafter last took for one request
 
-    def open(self, prompt: Tokens, max_length: int, uses_cache: bool, **how: Any) -> DraftContext:
+    def open(
+        self, prompt: Tokens, max_length: int, uses_cache: bool, hints: Hints = NO_HINTS, **how: Any
+    ) -> DraftContext:
         """A tenant that does not learn still lets each request learn for itself."""
-        learned = self.learned if self.learns else LearnedState(self.learned.successors)
-        lookup = self.cache.open(prompt) if uses_cache else None
+        learned = self.learned if self.learns else LearnedState.of(self._warm)
+        lookup = self.cache.open(prompt, hints) if uses_cache else None
         return DraftContext(int(prompt[-1]), len(prompt), max_length, learned, lookup, **how)
 
     def close(self, context: DraftContext) -> None:
         if context.lookup:
             self.cache.close(context.lookup)
+            if self.learns and context.retrieval:
+                output = context.retrieval.own.held.last(len(context.lookup.output))
+                self.states.extend(KeyedTokens.joined([output]))
 
     def contents(self) -> WarmCache:
-        learned = self.learned
-        return WarmCache(list(self.cache.outputs), learned.successors, learned.calibration)
+        learned, savings = self.learned, np.array(self.learned.drafter_budget.savings)
+        outputs = list(self.cache.outputs)
+        return WarmCache(
+            outputs, learned.successors, learned.calibration, savings, self.states.held
+        )

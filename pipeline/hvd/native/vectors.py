@@ -100,6 +100,11 @@ record: Any = intrinsic(_typed_record)  # (dtype, place, index): an element of a
 
 
 @instruction(_INT, _INT)
+def count_bits(builder: Any, word: Any) -> Any:
+    return builder.ctpop(word)
+
+
+@instruction(_INT, _INT)
 def claim(builder: Any, counter: Any) -> Any:
     """The next number of a counter that threads share."""
     taken = builder.atomic_rmw("add", pointer(builder, counter, WORD), WORD(1), "monotonic")

@@ -158,13 +158,16 @@ class Chat:
         return self._keeps(words, [answer, *results], None)
 
 
+def text_of(message: Message) -> str:
+    if (content := message.get("content")) is None:
+        return ""
+    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+
+
 def _normalised(message: Message) -> dict[str, Any]:
     """Templates expect text content and decoded arguments, where OpenAI's format allows more."""
     turn = {key: value for key, value in message.items() if value is not None}
-    content = turn.get("content", "")
-    if not isinstance(content, str):
-        content = "".join(part["text"] for part in content)
-    turn["content"] = content
+    turn["content"] = text_of(message)
     if calls := turn.pop("tool_calls", None):
         turn["tool_calls"] = [{**call, "function": _decoded(call["function"])} for call in calls]
     return turn

@@ -18,6 +18,7 @@ class Keywords(TypedDict, total=False):
     seed: int | None
     stop: str | Sequence[str] | None
     tools: str | Sequence[Mapping[str, Any]] | None
+    prediction: str | Sequence[int] | Mapping[str, Any] | None
 
 
 class Options(Settings):
@@ -27,6 +28,7 @@ class Options(Settings):
     seed: int | None = Field(None, ge=0, lt=2**63)
     stop: list[Annotated[str, Field(min_length=1)]] | None = None
     tools: list[dict[str, Any]] | None = None
+    prediction: Any = None  # checked where it is encoded
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> Self:

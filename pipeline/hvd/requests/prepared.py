@@ -6,10 +6,12 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from numbers import Integral
-from typing import Any
+from typing import Any, cast
 
 from hvd.base.errors import HVDError
+from hvd.cache.suffix_cache import Hints
 from hvd.requests.chat import Chat, Message, TooLong
+from hvd.requests.hints import prediction_ids, rewritten_results
 from hvd.requests.options import Options
 from hvd.requests.request import Request
 from hvd.requests.results import Piece, Result, result_of
@@ -17,6 +19,7 @@ from hvd.requests.rules import Rules
 from hvd.requests.transcript import Transcript
 
 Prompt = str | Sequence[Message] | Sequence[int]
+_MOST_PREDICTED = 2**17  # tokens
 
 
 class PreparedRequest:
@@ -30,6 +33,7 @@ class PreparedRequest:
         rules_for: Callable[[list[int]], Rules],
         streams: bool = False,
         limit: int = sys.maxsize,  # a prompt far past it is refused before it is read
+        vocabulary: int = 2**31,
     ) -> None:
         ids = _encode(prompt, chat, options, limit)
         rules, self._chat, self._transcript = rules_for(ids), chat, None
@@ -40,7 +44,16 @@ class PreparedRequest:
             added = tokenizer.added_tokens_decoder.items()
             ends = [number for number, token in added if token.special and token.content in stops]
             rules = replace(rules, ends=[*rules.ends, *ends], stops=[self._transcript.add])
-        self.request = Request(ids, rules)
+        hints = Hints()
+        if options.prediction is not None:
+            most = min(limit, _MOST_PREDICTED)
+            hints = Hints(prediction_ids(options.prediction, chat, vocabulary, most))
+        if chat and isinstance(prompt, Sequence) and isinstance(prompt[0], Mapping):
+            passages = map(chat.encode, rewritten_results(cast(Sequence[Message], prompt)))
+            hints = hints._replace(
+                passages=[it for it in passages if max(it, default=0) < vocabulary]
+            )
+        self.request = Request(ids, rules, hints=hints)
 
     def result(self) -> Result:
         text = None

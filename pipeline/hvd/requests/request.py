@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from hvd.base.tree import Source, Tree
+from hvd.cache.suffix_cache import NO_HINTS, Hints
 from hvd.native.logits import best_tokens
 from hvd.requests.rules import FinishReason, Rules
 
@@ -27,6 +28,7 @@ class Request:
     tokens: list[int]  # the prompt, then all that is committed
     rules: Rules
     cycles: list[Cycle] = field(default_factory=list)
+    hints: Hints = NO_HINTS
 
     @property
     def room(self) -> int:

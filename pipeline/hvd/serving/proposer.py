@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -175,7 +176,7 @@ class Proposer:
         """The server may have verified only a part of the planned draft, or none."""
         if row.name not in self._open:
             prompt = self._known(row.tokens[: -row.gained])
-            how = {"is_sampled": row.is_sampled, "has_grammar": row.has_grammar}
+            how: dict[str, Any] = {"is_sampled": row.is_sampled, "has_grammar": row.has_grammar}
             self._open[row.name] = self._tenant.open(prompt, 0, True, branches=False, **how)
         context, root = self._open[row.name], self._known([row.tokens[-row.gained - 1]])[0]
         planned = self._planned.pop(row.name, Tree.chain(root))

@@ -3,6 +3,7 @@
 import sys
 import weakref
 from collections.abc import Sequence
+from functools import cached_property
 from numbers import Integral
 from typing import Any
 
@@ -18,6 +19,7 @@ from hvd.targets.lean.session import LeanTarget
 from hvd.targets.limits import rotation_switch
 from hvd.targets.loading import context_limit
 from hvd.targets.native import NativeTarget
+from hvd.targets.probes import probed_taps
 from hvd.targets.select import make_target
 from hvd.targets.stock import StockTarget
 
@@ -40,7 +42,7 @@ class Model:
         self.dtype: torch.dtype = loaded.dtype
         self.target = target = make_target(loaded, only_drafts)
         self.embedding: torch.Tensor = loaded.get_input_embeddings().weight.detach()
-        self.vocabulary = len(self.embedding)
+        self.vocabulary, self.width = self.embedding.shape
         lean = target.model if isinstance(target, LeanTarget | NativeTarget) else None
         # From final hidden states to logits. A packed copy is shared, and not made twice.
         self.output_layer = lean.output_layer if lean else loaded.get_output_embeddings()
@@ -57,6 +59,17 @@ class Model:
         if (stock := self._stock()) is not None:
             self._generation_config = stock.generation_config
         return self._generation_config
+
+    @cached_property
+    def key_taps(self) -> tuple[int, ...]:
+        """The layers whose states make the keys for retrieval, if it has any.
+
+        The middle state adds a point of accuracy to the final one's.
+        """
+        layers = getattr(self.config, "num_hidden_layers", 0)
+        if isinstance(self.target, LeanTarget | NativeTarget):
+            return layers // 2, layers
+        return probed_taps(self.target, (layers // 2, layers), self.width)
 
     def stands_for(self, stock: Any) -> bool:
         """The lean pass may hold a copy of the weights, which later changes do not reach."""

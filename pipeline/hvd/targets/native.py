@@ -112,8 +112,9 @@ class NativeTarget:
         job = np.array(tuple(fields[name] for name in JOB.names or ()), JOB)
         on_all_threads(forward.work, job, threads)
         hidden.add_(tensors["wide"][: hidden.numel()].view_as(hidden))
-        if (final := len(self._layers)) in taps:
-            tensors["tapped"].chunk(len(taps), 1)[taps.index(final)][:] = model.final_state(hidden)
+        for number, layer in enumerate(taps):
+            if layer == len(self._layers):
+                tensors["tapped"].chunk(len(taps), 1)[number][:] = model.final_state(hidden)
         return hidden, tensors["tapped"]
 
     def _describe(self, blocks: Sequence[tuple[Block, int, Tensor]]) -> tuple[np.ndarray, ...]:

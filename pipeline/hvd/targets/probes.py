@@ -72,6 +72,16 @@ def probes_across(model: Any, limit: int) -> list[Probe]:
     return [Probe.by_generate(model, prompt, steps) for prompt, steps in lengths]
 
 
+@torch.inference_mode()
+def probed_taps(target: Target, taps: tuple[int, int], width: int) -> tuple[int, ...]:
+    """None of them, unless the model's hidden states are one row of `width` for each token."""
+    try:
+        hidden = target.open(1, 2, taps).verify({0: Block.of([1, 1])})[0].hidden
+    except (AttributeError, IndexError, RuntimeError, TypeError):
+        return ()
+    return taps if hidden is not None and hidden.shape == (2, 2 * width) else ()
+
+
 def _draft(right: Sequence[int], wrong: int, drafts: Drafts) -> tuple[Tree, list[int]]:
     """The right tokens among wrong ones, and the path along them."""
     root, *drafted = right

@@ -75,6 +75,7 @@ class TracesConfig(Settings):
     source: Literal["model", "logged", "server"] = "model"
     server: ServerConfig | None = None
     max_new_tokens: PositiveInt = 256
+    temperature: NonNegativeFloat = 0.0
     batch_tokens: PositiveInt = 16_384
     sample_tokens: PositiveInt | None = None
 
@@ -84,6 +85,8 @@ class TracesConfig(Settings):
             raise ValueError("source=server needs traces.server.url")
         if self.source == "model" and self.server is not None:
             raise ValueError("server is set but unused; set traces.source=server")
+        if self.source == "logged" and self.temperature:
+            raise ValueError("temperature is set but unused, as logs hold the answers; remove it")
         return self
 
 
@@ -117,6 +120,7 @@ class DrafterConfig(DraftSettings):
 class ReplayConfig(Settings):
     folds: int = Field(4, ge=2, le=64)
     candidate_tokens: PositiveInt = 120_000
+    drafter_tokens: NonNegativeInt = 20_000
 
 
 class AcceptanceConfig(Settings):
@@ -126,6 +130,7 @@ class AcceptanceConfig(Settings):
 
 
 class TrainConfig(Settings):
+    features: Literal["all", "paper"] = "all"
     hidden_layers: PositiveInt = 2
     hidden_size: PositiveInt = 256
     learning_rate: PositiveFloat = 1e-3

@@ -1,6 +1,6 @@
 """Reads back the prompts and traces of a run."""
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from pathlib import Path
@@ -9,6 +9,7 @@ import numpy as np
 
 from hvd.base.errors import HVDError
 from hvd.cache.automaton import Ints
+from hvd.cache.retrieval.store import KEY_WORDS, MOST_OF_PROMPT, KeyedTokens, Keys
 from hvd.native.logits import Predictions
 from hvd_train.common.config import Split
 from hvd_train.common.files import unit_hash
@@ -148,3 +149,32 @@ def read_predictions(output: Path, traces: Iterable[Trace]) -> dict[str, Predict
                     *(np.array(rows.flatten()).reshape(len(rows), -1) for rows in lists)
                 )
     return found
+
+
+def read_states(output: Path, traces: Sequence[Trace]) -> dict[str, KeyedTokens]:
+    """The keys of a prompt's end and of its output, by id. Logs and servers give none.
+
+    `traces` must hold each conversation's turns in order, and their outputs may have been cut.
+    """
+    prompts = whole_prompts(trace.request for trace in traces)
+    ends = {
+        trace.request.id: prompt[-MOST_OF_PROMPT:].copy()
+        for trace, prompt in zip(traces, prompts, strict=True)
+    }
+    found, lengths = {}, {trace.request.id: len(trace.output) for trace in traces}
+    for name, whole, keys in stream_keys(output, ends):
+        tokens = np.concatenate([ends[name], whole])[-len(keys) :]
+        found[name] = KeyedTokens(tokens, keys).rows(slice(len(keys) - len(whole) + lengths[name]))
+    return found
+
+
+def stream_keys(output: Path, ids: Container[str]) -> Iterator[tuple[str, Ints, Keys]]:
+    """Each trace's id, output and keys, the last of which is that of its last token."""
+    for path in shards(output / "traces"):
+        table = TRACES.read(path, ["id", "output_ids", "state_keys"]).drop_null()
+        rows = zip(
+            table["id"].to_pylist(), arrays(table["output_ids"]), table["state_keys"], strict=True
+        )
+        for name, tokens, keys in rows:
+            if name in ids:
+                yield name, tokens, np.frombuffer(keys.as_py(), np.int64).reshape(-1, KEY_WORDS)

@@ -67,11 +67,18 @@ class Format:
         return file
 
     def read(self, path: Path, columns: Sequence[str] | None = None) -> pa.Table:
+        """The columns that an older version lacks are null."""
         with self.open(path) as file:
             try:
-                return file.read(columns)
+                table = file.read(columns)
             except (OSError, ValueError, pa.ArrowException) as error:
                 raise self._damaged(path, error) from error
+            is_older = int(file.schema_arrow.metadata[_VERSION_KEY]) < self.version
+        for name in columns or self.schema.names:
+            if is_older and name not in table.column_names:
+                added = self.schema.field(name)
+                table = table.append_column(added, pa.nulls(len(table), added.type))
+        return table
 
     def _damaged(self, path: Path, error: Exception) -> DamagedTable:
         return DamagedTable(
@@ -100,7 +107,7 @@ PROMPTS = Format(
 )
 TRACES = Format(
     "traces",
-    1,
+    2,
     pa.schema(
         {
             "id": pa.string(),
@@ -109,12 +116,13 @@ TRACES = Format(
             "finish_reason": pa.string(),
             "top_ids": pa.list_(_IDS),
             "top_probs": pa.list_(pa.list_(pa.float32())),
+            "state_keys": pa.large_binary(),
         }
     ),
 )
 REPLAY = Format(
     "replay",
-    1,
+    2,
     pa.schema(
         {
             "id": pa.string(),
@@ -128,7 +136,7 @@ REPLAY = Format(
 )
 CANDIDATES = Format(
     "candidates",
-    1,
+    2,
     pa.schema(
         {
             "id": pa.string(),

@@ -5,10 +5,15 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
+from hvd.allocation.calibrator import Calibrator
+from hvd.allocation.context import LearnedState
 from hvd.allocation.costs import PassCosts
+from hvd.allocation.drafter_budget import DrafterBudget
 from hvd.base.settings import DraftSettings
+from hvd.bundle.manifest import DrafterProfile
 from hvd.bundle.predictor import Predictor
 from hvd.bundle.warm_cache import WarmCache
+from hvd.cache.candidates import CANDIDATE_FEATURES
 from hvd.cache.suffix_cache import SuffixCache
 from hvd.drafters.kinds import find_drafter
 from hvd.engine.loading import load_runtime
@@ -16,7 +21,7 @@ from hvd.engine.methods import make_policy
 from hvd.targets.interface import Drafts
 from hvd.targets.model import Model
 from hvd_train.common.config import ASSUMED_COSTS, Config
-from hvd_train.common.corpus import Trace, read_predictions, sample_tokens
+from hvd_train.common.corpus import Trace, read_predictions, read_states, sample_tokens
 from hvd_train.common.target import stock_model, target_tokenizer
 from hvd_train.simulation.cycles import Simulator, Tally
 from hvd_train.simulation.drafts import Fallback, fixed_recycling, recorded_fallback
@@ -33,6 +38,7 @@ class Speedups(NamedTuple):
     by_threshold: dict[str, dict[float, float]]  # of each hybrid
     of_tree: float
     drafter: DraftSettings | None  # with which they hold, if those are not the bundle's own
+    profile: DrafterProfile | None
 
 
 def simulated_speedups(
@@ -46,10 +52,29 @@ def simulated_speedups(
     keys = [*product(HYBRIDS, thresholds), ("greedy", None), ("hvd_tree", None)]
     policies = {(method, at): make_policy(method, predictor, at) for method, at in keys}
     simulator.run({key: policies[key] for key in keys[-3:]}, samples[:1])  # loads the kernels
+    profile = None
+    if simulator.fallback.is_model:
+        profile = _profile(simulator, predictor, samples)
+        simulator = replace(simulator, warm=profile.applied_to(simulator.warm))
     costs = {key: Tally.total(each).cost for key, each in simulator.run(policies, samples).items()}
     greedy = costs["greedy", None]
     curves = {method: {at: greedy / costs[method, at] for at in thresholds} for method in HYBRIDS}
-    return Speedups(curves, greedy / costs["hvd_tree", None], drafter)
+    return Speedups(curves, greedy / costs["hvd_tree", None], drafter, profile)
+
+
+def _profile(simulator: Simulator, predictor: Predictor, samples: list[Trace]) -> DrafterProfile:
+    """The drafter is asked in every cycle: once to learn how far to trust it, then when it pays."""
+    assert predictor.acceptance
+    learned, policy = LearnedState.of(simulator.warm), make_policy("hvd_tree", predictor)
+    calibrator = learned.calibrators[False]
+    if predictor.acceptance.has_seen(CANDIDATE_FEATURES.index("drafter_odds")):
+        calibrator.leave_drafter_to_predictor()
+    for _ in range(2):
+        learned.drafter_budget = DrafterBudget(only_measures=True)
+        simulator.run({0: policy}, samples, {0: learned})
+    # The first two weights correct for the user's own traffic, and the paper's rule shares them.
+    weights = [*Calibrator().weights[:2], *calibrator.weights[2:]]
+    return DrafterProfile(calibration=weights, savings=learned.drafter_budget.savings)
 
 
 def assumed_simulator(
@@ -61,7 +86,7 @@ def assumed_simulator(
     draft_tokens = manifest.drafter.draft_tokens or ASSUMED_DRAFT_TOKENS
     fallback = fixed_recycling(draft_tokens, warm.successors, costs.drafter)
     cache = SuffixCache(manifest.cache, warm.outputs)
-    return Simulator(cache, warm.successors, PassCosts.linear(costs.token), fallback)
+    return Simulator(cache, warm, PassCosts.linear(costs.token), fallback)
 
 
 def _with_model(
@@ -74,11 +99,11 @@ def _with_model(
         load_runtime(model, target_tokenizer(config.target), predictor),
         config.export.costs,
     )
-    fallback = recorded_fallback(model, runtime.fallback, assumed.successors, samples)
+    fallback = recorded_fallback(model, runtime.fallback, assumed.warm.successors, samples)
     chosen = None
     for settings in find_drafter(predictor.bundle.drafter()).alternatives():
         drafter = find_drafter(settings).load(model, runtime.tokenizer)
-        other = recorded_fallback(model, drafter, assumed.successors, samples)
+        other = recorded_fallback(model, drafter, assumed.warm.successors, samples)
         if _accepted(other, samples) > _accepted(fallback, samples):
             fallback, chosen = other, settings
     simulator = replace(
@@ -86,6 +111,7 @@ def _with_model(
         costs=assumed.costs if given else runtime.costs,
         fallback=fallback._replace(cost=given.drafter) if given else fallback,
         predictions=read_predictions(output, samples),
+        states=read_states(output, samples),
         branches=model.target.drafts == Drafts.TREES,
         in_seconds=not given,
     )

@@ -22,7 +22,6 @@ from hvd.bundle.manifest import (
     TargetRecord,
 )
 from hvd.bundle.predictor import Predictor
-from hvd.bundle.warm_cache import WarmCache
 from hvd.cache.candidates import CANDIDATE_FEATURES
 from hvd.cache.features import FEATURE_NAMES
 from hvd.targets.loading import tokenizer_fingerprint
@@ -36,7 +35,7 @@ from hvd_train.export.previous import keep_previous
 from hvd_train.export.torchscript import torchscript
 from hvd_train.export.tuning import simulated_speedups
 from hvd_train.replay.states import token_classes
-from hvd_train.replay.warm_cache import warm_outputs, warm_successors
+from hvd_train.replay.warm_cache import warm_cache
 from hvd_train.training.network import FeatureNetwork
 
 
@@ -45,7 +44,7 @@ def export_bundle(config: Config, output: Path, folder: Path) -> None:
     traces = read_traces(output)
     manifest = _write_untuned(config, output, folder, traces)
     predictor, drafter = Predictor.load(folder), manifest.drafter
-    speedups, tree_speedup, better = simulated_speedups(config, predictor, traces, output)
+    speedups, tree_speedup, better, profile = simulated_speedups(config, predictor, traces, output)
     if better:
         changed = {
             key: value for key, value in better if key != "model" and value != getattr(drafter, key)
@@ -61,6 +60,7 @@ def export_bundle(config: Config, output: Path, folder: Path) -> None:
     tuned = {
         "method": "hvd_tree" if trees_win else "hvd",
         "drafter": drafter,
+        "drafter_profile": profile,
         "threshold": best["hvd"],
         "frequency_threshold": best["frequency_hybrid"],
         "sv": config.export.sv and profile_companion(config, config.export.sv, traces),
@@ -95,8 +95,7 @@ def _write_untuned(config: Config, output: Path, folder: Path, traces: list[Trac
     (folder / ACCEPTANCE_WEIGHTS).write_bytes(safetensors.numpy.save(acceptance.arrays()))
     (folder / ACCEPTANCE_TORCHSCRIPT).write_bytes(torchscript(acceptance, gives_chances=True))
     if config.export.warm_cache:
-        outputs = warm_outputs(traces, config.cache.max_tokens)
-        warm = WarmCache(outputs, warm_successors(output, traces, target.vocab_size))
+        warm = warm_cache(output, traces, config.cache.max_tokens, target.vocab_size)
         (folder / WARM_CACHE).write_bytes(safetensors.numpy.save(warm.arrays()))
     drafter = config.drafter.model and portable_name(config.drafter.model)
     if config.drafter.train:
@@ -109,7 +108,7 @@ def _write_untuned(config: Config, output: Path, folder: Path, traces: list[Trac
         target=target,
         tokenizer_fingerprint=tokenizer_fingerprint(tokenizer),
         template_options=config.prompts.template_options,
-        feature_names=list(FEATURE_NAMES),
+        feature_names=list(FEATURE_NAMES[: len(network.mean)]),
         candidate_feature_names=list(CANDIDATE_FEATURES),
         method="hvd",
         threshold=config.train.threshold,
@@ -155,6 +154,8 @@ def trace_source(config: Config) -> dict[str, object]:
     """The `traces` section that `hvd-train --evaluate` repeats."""
     traces = config.traces
     section = traces.model_dump(include={"source", "max_new_tokens"})
+    if traces.temperature:
+        section["temperature"] = traces.temperature
     if traces.source == "server" and traces.server:
         section["server"] = {"url": traces.server.url, "model": config.served_model}
     return section

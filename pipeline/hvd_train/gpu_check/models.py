@@ -95,12 +95,12 @@ def every_method(shape: Shape, model: Model) -> dict[str, Method]:
     payoff = _trusting(FEATURE_NAMES, 256, "match_length", slope=3)
     acceptance = _trusting(CANDIDATE_FEATURES, 64, "request_match", slope=2)
     learned = PaperRule(
-        lambda lookup: predict_payoff(payoff, lookup.state, classes),
+        lambda lookup: predict_payoff(payoff, *lookup.position()[:3], classes),
         PAPER_THRESHOLD,
         drafter="fallback",
     )
     by_score = PaperRule(lambda lookup: lookup.score)
-    tree = TreeAllocator(acceptance, classes, drafter="model", cuts="always")
+    tree = TreeAllocator(acceptance, classes, drafter="model", cuts="always", reads_states=True)
     return {
         "greedy": Method(plain, Policy(), 1),
         "suffix": Method(plain, by_score, 1),

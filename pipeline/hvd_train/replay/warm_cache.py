@@ -1,19 +1,38 @@
 """What a decoder knows before its first request. It comes from training traces alone."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 
+from hvd.bundle.warm_cache import WarmCache
 from hvd.cache.automaton import Ints
+from hvd.cache.retrieval.store import MOST_STORED, KeyedTokens
 from hvd.cache.successors import Successors
 from hvd.native.logits import TOP_TOKENS
-from hvd_train.common.corpus import Trace
+from hvd_train.common.corpus import Trace, stream_keys
 from hvd_train.common.tables import TRACES, shards
 
 
+def warm_cache(
+    output: Path, traces: Sequence[Trace], max_tokens: int, vocabulary: int
+) -> WarmCache:
+    kept = [trace.request.id for trace in _newest(traces, min(max_tokens, MOST_STORED))]
+    keyed = {
+        name: KeyedTokens(tokens, keys[-len(tokens) :].copy())
+        for name, tokens, keys in stream_keys(output, set(kept))
+    }
+    states = KeyedTokens.joined(keyed[name] for name in kept if name in keyed)
+    successors = warm_successors(output, traces, vocabulary)
+    return WarmCache(warm_outputs(traces, max_tokens), successors, states=states)
+
+
 def warm_outputs(traces: Iterable[Trace], max_tokens: int) -> list[Ints]:
+    return [trace.output for trace in _newest(traces, max_tokens)]
+
+
+def _newest(traces: Iterable[Trace], max_tokens: int) -> list[Trace]:
     """The newest training outputs that fit, oldest first. Without times, an even sample."""
     training = [trace for trace in traces if trace.request.split == "train"]
     # A group's name is a hash, and so a fixed shuffle.
@@ -24,7 +43,7 @@ def warm_outputs(traces: Iterable[Trace], max_tokens: int) -> list[Ints]:
     for trace in reversed(training):
         if len(trace.output) <= max_tokens:
             max_tokens -= len(trace.output)
-            kept.append(trace.output)
+            kept.append(trace)
     return kept[::-1]
 
 

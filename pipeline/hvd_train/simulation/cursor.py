@@ -1,10 +1,11 @@
-"""Takes the suffix cache to the start of each known trace."""
+"""Takes the suffix cache to the start of each known trace, and retrieval along it."""
 
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 
 from hvd.base.settings import CacheSettings
 from hvd.cache.automaton import Ints
+from hvd.cache.retrieval.store import KeyedTokens
 from hvd.cache.suffix_cache import IndexedPrefix, Lookup, SuffixCache
 from hvd_train.common.corpus import Trace, whole_prompts
 
@@ -30,3 +31,9 @@ def lookups(cache: SuffixCache, traces: Iterable[Trace]) -> Iterator[tuple[Trace
     for trace, prompt, prefix in indexed_prompts(cache.settings, traces):
         with cache.trial(prompt, prefix) as lookup:
             yield trace, lookup
+
+
+def settled(states: KeyedTokens, outputs: int, first: int, end: int) -> KeyedTokens:
+    """The keys that a pass brings which commits these output tokens. The first reads the prompt."""
+    of_prompt = len(states.tokens) - outputs
+    return states.rows(slice(of_prompt + first if first else 0, of_prompt + end))

@@ -11,11 +11,13 @@ from hvd.allocation.context import DraftContext, LearnedState
 from hvd.allocation.costs import PassCosts
 from hvd.allocation.policy import Policy
 from hvd.base.tree import DRAFT_SOURCES, Tree
-from hvd.cache.successors import Successors
+from hvd.bundle.warm_cache import WarmCache
+from hvd.cache.retrieval.search import Retrieval
+from hvd.cache.retrieval.store import KeyedTokens, StateStore
 from hvd.cache.suffix_cache import SuffixCache
 from hvd.native.logits import Predictions
 from hvd_train.common.corpus import Trace
-from hvd_train.simulation.cursor import indexed_prompts
+from hvd_train.simulation.cursor import indexed_prompts, settled
 from hvd_train.simulation.drafts import Fallback
 from hvd_train.simulation.traffic import Traffic
 
@@ -42,19 +44,24 @@ class Tally:
 @dataclass(frozen=True)
 class Simulator:
     cache: SuffixCache
-    successors: Successors
+    warm: WarmCache  # all but its outputs, which `cache` holds
     costs: PassCosts
     fallback: Fallback
     predictions: Mapping[str, Predictions] = field(default_factory=dict)  # by request
     branches: bool = True
     in_seconds: bool = False  # so a policy's own time can be added to the costs
     served_tokens: int | None = None  # a server's longest draft; it drafts none beside the prompt
+    states: Mapping[str, KeyedTokens] = field(default_factory=dict)  # by request
 
     def run(
-        self, policies: Mapping[Name, Policy], traces: Iterable[Trace] | Traffic
+        self,
+        policies: Mapping[Name, Policy],
+        traces: Iterable[Trace] | Traffic,
+        learned: Mapping[Name, LearnedState] | None = None,
     ) -> dict[Name, list[Tally]]:
         """A tally for each trace, in the order of their coming. Only traffic changes the cache."""
-        learned = {name: LearnedState(self.successors) for name in policies}
+        learned = learned or {name: LearnedState.of(self.warm) for name in policies}
+        store = StateStore(self.warm.states)
         tallies: dict[Name, list[Tally]] = {name: [] for name in policies}
         if isinstance(traces, Traffic):
             prompts = traces.play(self.cache)
@@ -66,6 +73,8 @@ class Simulator:
                     context = DraftContext(int(prompt[-1]), len(prompt), sys.maxsize, learned[name])
                     context.lookup = lookup if policy.uses_cache else None
                     context.branches = self.branches
+                    if policy.reads_states and trace.request.id in self.states:
+                        context.retrieval = Retrieval(store)
                     tallies[name].append(self._walk(policy, context, trace))
         return tallies
 
@@ -92,6 +101,9 @@ class Simulator:
             tally.cost += float(self.costs.of_pass(len(tree), context.length, pairs))
             sources.update(map(tree.source_of, path[1:]))
             context.commit(output[at : tally.tokens])
+            if context.retrieval:
+                states = self.states[trace.request.id]
+                context.retrieval.own.extend(settled(states, len(output), at, tally.tokens))
             policy.learn(context, tree, path, _on_path(known, at, path, len(tree)))
         tally.cost += self.in_seconds * (time.perf_counter() - started)
         return replace(tally, **{source: sources[source] for source in DRAFT_SOURCES})

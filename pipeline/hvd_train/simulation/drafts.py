@@ -50,7 +50,7 @@ def recorded_fallback(
     seconds = []
     with progress("running the drafter", len(traces)) as advance:
         for trace in traces:
-            for tree, took in _proposals(model, drafter, successors, trace):
+            for tree, took in proposals(model, drafter, successors, trace):
                 trees[trace.request.id].append(tree)
                 seconds.append(took)
             advance(1)
@@ -59,9 +59,10 @@ def recorded_fallback(
 
 
 @torch.inference_mode()
-def _proposals(
+def proposals(
     model: Model, drafter: Drafter, successors: Successors, trace: Trace
 ) -> Iterator[tuple[Tree, float]]:
+    """The drafter's tree at each position, and its seconds, from one pass over the trace."""
     tokens, output = trace.request.prompt_ids.tolist(), trace.output.tolist()
     session, unseen = model.target.open(1, len(tokens) + len(output), drafter.taps), tokens[:-1]
     drafting = drafter.open(1, successors, False)

@@ -34,7 +34,11 @@ class Server:
         self._config = config = run.traces.server
         self._url = config.url.rstrip("/").removesuffix("/v1") + "/v1/completions"
         most = run.traces.max_new_tokens
-        self._request = {"model": run.served_model, "max_tokens": most, "temperature": 0}
+        self._request = {
+            "model": run.served_model,
+            "max_tokens": most,
+            "temperature": run.traces.temperature,
+        }
         self._tokenizer = target_tokenizer(run.target)
         self._vocabulary = target_config(run.target).vocab_size
         self._key = os.environ.get(config.api_key_env, "").strip()

@@ -42,9 +42,10 @@ def trace_settings(config: Config) -> object:
     target, traces = config.target, config.traces
     if config.is_logged:
         return "logged"
+    how = [traces.max_new_tokens, *([traces.temperature] if traces.temperature else [])]
     if traces.source == "server":
-        return ["server", config.served_model, target.revision, traces.max_new_tokens]
-    return [model_identity(target.model, target.revision), target.dtype, traces.max_new_tokens]
+        return ["server", config.served_model, target.revision, *how]
+    return [model_identity(target.model, target.revision), target.dtype, *how]
 
 
 def write_traces(config: Config, output: Path, folder: Path) -> None:
@@ -114,7 +115,10 @@ def _generate(config: Config, prompts: Prompts, store: TraceStore, advance: Adva
 
 def _make_generator(config: Config) -> Callable[[Prompts], dict[str, Generated | None]]:
     runtime = load_runtime(Model(stock_model(config.target)))
-    generate = BatchGenerator(runtime, config.traces.max_new_tokens, config.traces.batch_tokens)
+    traces = config.traces
+    generate = BatchGenerator(
+        runtime, traces.max_new_tokens, traces.batch_tokens, traces.temperature
+    )
     return lambda prompts: dict(
         zip(prompts, generate([prompt.tolist() for prompt in prompts.values()]), strict=True)
     )

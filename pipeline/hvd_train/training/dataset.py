@@ -24,9 +24,10 @@ class States:
     """A split's states that have a cache draft and a label that the length limit did not cut."""
 
     _FORMAT = REPLAY
-    _COLUMNS = (*FEATURE_NAMES, "accepted_length")
+    _FEATURES, _LABEL = FEATURE_NAMES, "accepted_length"
 
-    def __init__(self, replay: Path, split: Split) -> None:
+    def __init__(self, replay: Path, split: Split, features: Sequence[str] = ()) -> None:
+        self._columns = (*(features or self._FEATURES), self._LABEL)
         self._groups: list[tuple[Path, int]] = []
         for path in shards(replay, split):
             with self._FORMAT.open(path) as file:
@@ -53,12 +54,15 @@ class States:
                     yield features[rows], labels[rows]
 
     def _read(self, groups: Sequence[tuple[Path, int]]) -> Batch:
-        parts = [np.empty((0, len(self._COLUMNS)), np.float32)]
+        parts = [np.empty((0, len(self._columns)), np.float32)]
         for path, group in groups:
             with self._FORMAT.open(path) as file:
                 names = [name for name in file.schema_arrow.names if name not in ("id", "split")]
                 table = file.read_row_group(group, names, use_threads=False)
-            columns = np.stack([table[name].to_numpy() for name in self._COLUMNS], dtype=np.float32)
+            columns = np.zeros((len(self._columns), len(table)), np.float32)
+            for column, name in zip(columns, self._columns, strict=True):
+                if name in names:  # an older version has fewer features
+                    column[:] = table[name].to_numpy()
             parts.append(columns.T[self._usable(table)])
         rows = torch.from_numpy(np.concatenate(parts))
         return rows[:, :-1], rows[:, -1]
@@ -71,7 +75,7 @@ class Candidates(States):
     """A split's candidate tokens, and whether each was accepted."""
 
     _FORMAT = CANDIDATES
-    _COLUMNS = (*CANDIDATE_FEATURES, "accepted")
+    _FEATURES, _LABEL = CANDIDATE_FEATURES, "accepted"
 
     def _usable(self, table: pa.Table) -> Any:
         return slice(None)

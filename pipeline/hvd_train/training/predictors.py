@@ -15,7 +15,7 @@ from transformers.optimization import get_linear_schedule_with_warmup
 from hvd.base.errors import HVDError
 from hvd.bundle.manifest import ACCEPTANCE_WEIGHTS, WEIGHTS
 from hvd.cache.candidates import CANDIDATE_FEATURES
-from hvd.cache.features import FEATURE_NAMES
+from hvd.cache.features import FEATURE_NAMES, PAPER_FEATURES
 from hvd_train.common.config import Config
 from hvd_train.common.corpus import TooLittleData
 from hvd_train.common.files import write_json
@@ -78,14 +78,12 @@ class AcceptanceTraining(PredictorTraining):
 
 def train_predictor(config: Config, output: Path, folder: Path) -> None:
     settings = config.train
-    training, validation = (
-        States(output / "replay", "train"),
-        States(output / "replay", "validation"),
-    )
+    names = PAPER_FEATURES if settings.features == "paper" else FEATURE_NAMES
+    training, validation = (States(output / "replay", it, names) for it in ("train", "validation"))
     count = _count_states(training, validation, settings.threshold)
 
     lightning.seed_everything(settings.seed, verbose=False)
-    network = FeatureNetwork(len(FEATURE_NAMES), settings.hidden_layers, settings.hidden_size)
+    network = FeatureNetwork(len(names), settings.hidden_layers, settings.hidden_size)
     network.fit_scaling(features for features, _ in training.blocks())
     module = PayoffTraining(network, settings, mse_loss)
     module.validation = validation

@@ -58,7 +58,7 @@ def estimate_untrained(
     traffic = Traffic.of(traces, lambda trace: True, remembers=True)
     cold = WarmCache.empty(target_config(config.target).vocab_size)
     costs = PassCosts.linear((config.export.costs or ASSUMED_COSTS).token)
-    simulator = Simulator(SuffixCache(config.cache), cold.successors, costs, NO_FALLBACK)
+    simulator = Simulator(SuffixCache(config.cache), cold, costs, NO_FALLBACK)
     return _conditions(config, traffic, cold, None, cause), _score(simulator, policies, traffic)
 
 

@@ -85,7 +85,7 @@ class ServingEstimate:
     def _play(self, policy: Policy, settings: CacheSettings, concurrency: int) -> _Steps:
         simulator = Simulator(
             SuffixCache(settings, self._warm.outputs),
-            self._warm.successors,
+            self._warm,
             self._costs.share(concurrency),
             NO_FALLBACK,
             branches=False,
