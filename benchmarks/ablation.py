@@ -1,61 +1,76 @@
-"""Takes hvd_tree's parts away one at a time, in replay of the test traces at this machine's costs.
+"""Leaves out hvd_tree's sources one at a time, in replay of the test traces.
 
-python benchmarks/ablation.py artifacts/smollm2_360m
+python benchmarks/ablation.py artifacts/smollm2_135m_eagle3
 
-These are estimates. Nothing is retrained, and the prompt's pass and the drafting are left out.
+These are estimates. Nothing is retrained, and the prompt's pass is left out. A model drafter is
+free at the GPU-like costs, so that its column shows what its offers are worth.
 """
 
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
 import typer
 
 from finished_run import FinishedRun
 from hvd.allocation.costs import PassCosts
-from hvd.allocation.tree_allocator import TreeAllocator
 from hvd.base.commands import command
+from hvd.cache.retrieval.store import KeyedTokens
 from hvd.cache.successors import Successors
 from hvd.cache.suffix_cache import SuffixCache
 from hvd.engine.methods import make_policy
+from hvd_train.common.config import ASSUMED_COSTS
 from hvd_train.simulation.cycles import Tally
+from hvd_train.simulation.drafts import NO_FALLBACK, recorded_fallback
+from hvd_train.simulation.loops import without_loops
 from interleaving import print_table
 
 
-@dataclass(frozen=True)
-class FixedSize(TreeAllocator):
-    """It believes so many draft tokens to be free, and no more."""
-
-    size: int = 0
-
-    def plan(self, contexts, propose, costs):
-        believed = PassCosts(tokens=[self.size + 1, self.size + 2], costs=[1, 1e9])
-        return super().plan(contexts, propose, lambda: believed)
+def variants(runtime, whole):
+    """Changes to the simulator, by name."""
+    warm, empty = whole.warm, Successors.empty(runtime.model.vocabulary)
+    forgetful = replace(warm, states=KeyedTokens.joined())
+    return {
+        "all sources": {},
+        **({"no model drafter": {"fallback": NO_FALLBACK}} if whole.fallback.is_model else {}),
+        "no retrieval": {"states": {}},
+        "no predictions of the target": {
+            "warm": replace(warm, successors=empty),
+            "predictions": {},
+        },
+        "no index of earlier outputs": {"cache": SuffixCache(runtime.cache_settings)},
+        "no earlier outputs at all": {
+            "cache": SuffixCache(runtime.cache_settings),
+            "warm": forgetful,
+        },
+        "chains only": {"branches": False},
+    }
 
 
 def main(run: Path, prompts: int = 20):
     finished = FinishedRun(run)
-    traces = [trace for trace, _ in finished.samples("test", prompts)]
-    whole, runtime = make_policy("hvd_tree", finished.predictor), finished.runtime
-
-    def replay(policy=whole, **changes):
-        return Tally.total(finished.simulator(traces, **changes).run({0: policy}, traces)[0])
-
-    empty = Successors.empty(runtime.model.vocabulary)
-    tallies = {
-        "hvd_tree": replay(),
-        "chains only": replay(branches=False),
-        **{
-            f"always {n} draft tokens": replay(FixedSize(**vars(whole), size=n)) for n in (4, 7, 15)
-        },
-        "without the target's predictions in this request": replay(predictions={}),
-        "without any of its predictions": replay(successors=empty, predictions={}),
-        "without earlier outputs": replay(cache=SuffixCache(runtime.cache_settings)),
-    }
-    rows = [
-        (name, f"{tally.tokens / tally.cycles:.2f}", f"{tallies['hvd_tree'].cost / tally.cost:.2f}")
-        for name, tally in tallies.items()
-    ]
-    print_table(["variant", "tokens/cycle", "speed"], rows)
+    samples = [trace for trace, _ in finished.samples("test", prompts)]
+    traces, runtime = without_loops(samples, lambda trace: trace.output), finished.runtime
+    here, policy = finished.simulator(traces), make_policy("hvd_tree", finished.predictor)
+    if drafter := runtime.drafter("model"):
+        found = recorded_fallback(runtime.model, drafter, here.warm.successors, traces)
+        here = replace(here, fallback=found)
+    wide = replace(
+        here,
+        costs=PassCosts.linear(ASSUMED_COSTS.token),
+        fallback=here.fallback._replace(cost=0),
+        warm=replace(here.warm, drafter_savings=None),
+    )
+    columns = []
+    for whole in (here, wide):
+        tallies = {
+            name: Tally.total(replace(whole, **changes).run({0: policy}, traces)[0])
+            for name, changes in variants(runtime, whole).items()
+        }
+        columns.append([f"{it.tokens / it.cycles:.2f}" for it in tallies.values()])
+        columns.append([f"{tallies['all sources'].cost / it.cost:.3f}" for it in tallies.values()])
+    print(f"{finished}; {len(traces)} prompts")
+    titles = ["variant", "tokens/cycle here", "speed here", "tokens/cycle, GPU-like", "speed there"]
+    print_table(titles, zip(tallies, *columns, strict=True))
 
 
 if __name__ == "__main__":

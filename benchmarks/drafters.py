@@ -1,51 +1,46 @@
-"""Counts the tokens per cycle of a bundle's drafter and of Token Recycling, at equal tree sizes.
+"""Races the drafters of some runs, each alone and with the cache, on the first run's test prompts.
 
-python benchmarks/drafters.py artifacts/smollm2_135m_eagle3
+python benchmarks/drafters.py artifacts/smollm2_135m_eagle3 artifacts/smollm2_135m_dflash
 """
 
-from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import typer
 
 from finished_run import FinishedRun
 from hvd.base.commands import command
-from hvd.drafters.kinds import find_drafter
-from hvd.engine.methods import make_policy
-from hvd.requests.results import result_of
-from hvd_train.common.progress import progress
-from hvd_train.evaluate.timing import run_request
-from interleaving import print_table
-
-TREES = [{"draft_tokens": 7, "depth": 3, "top_k": 3}, {"draft_tokens": 31, "depth": 8, "top_k": 4}]
+from hvd.drafters.recycling import TokenRecycling
+from interleaving import interleave, print_table, ratio
+from race import Ours
 
 
-def main(run: Path, prompts_per_workload: int = 5, max_new_tokens: int = 128):
-    finished = FinishedRun(run)
-    runtime, bundle, policy = (
-        finished.runtime,
-        finished.predictor.bundle,
-        make_policy("drafter", None),
+def main(runs: list[Path], prompts_per_workload: int = 5, max_new_tokens: int = 128):
+    first, *others = finished = [FinishedRun(run) for run in runs]
+    for run in others:
+        run.stock = first.stock
+    warm, recycling = first.runtime.warm, TokenRecycling(3)
+    methods = {
+        "greedy": Ours(first, "greedy", warm),
+        "Token Recycling alone": Ours(first, "drafter", warm, drafter=recycling),
+        "hvd_tree with no drafter": Ours(first, "hvd_tree", warm, drafter=recycling),
+    }
+    for run in finished:
+        methods[f"{run.folder.name} alone"] = Ours(run, "drafter", run.runtime.warm)
+        methods[f"{run.folder.name} in hvd_tree"] = Ours(run, "hvd_tree", run.runtime.warm)
+    for method in methods.values():
+        method([1, 2, 3] * 4, 4)
+    prompts = [prompt for _, prompt in first.samples("test", prompts_per_workload)]
+    _, results = interleave(
+        {n: partial(it, most=max_new_tokens) for n, it in methods.items()}, prompts
     )
-    tenant, samples = runtime.new_tenant(), finished.samples("test", prompts_per_workload)
-
-    rows = []
-    for tree in TREES:
-        for name, source in (("bundle's", bundle.drafter().model), ("Token Recycling", None)):
-            settings = bundle.drafter().model_copy(update={**tree, "model": source})
-            runtime.fallback = find_drafter(settings).load(runtime.model, finished.tokenizer)
-            tokens, cycles = Counter(), Counter()
-            with progress(name, len(samples)) as advance:
-                for trace, prompt in samples:
-                    result = result_of(run_request(runtime, prompt, max_new_tokens, policy, tenant))
-                    for workload in ("all", trace.request.workload):
-                        tokens[workload] += len(result.token_ids)
-                        cycles[workload] += result.stats.cycles
-                    advance(1)
-            rates = (f"{tokens[workload] / cycles[workload]:.2f}" for workload in tokens)
-            rows.append((name, tree["draft_tokens"], *rates))
-    print(f"Tokens per cycle of {finished.name}, on {len(samples)} test prompts")
-    print_table(["drafter", "draft tokens", *tokens], rows)
+    seconds, rows = {name: [it["seconds"] for it in own] for name, own in results.items()}, []
+    for name, own in results.items():
+        rate = sum(len(it["tokens"]) for it in own) / sum(it["cycles"] for it in own)
+        same = sum(a["tokens"] == b["tokens"] for a, b in zip(own, results["greedy"], strict=True))
+        rows.append((name, f"{rate:.2f}", ratio(seconds, name, "greedy"), same))
+    print(f"{first}; {len(prompts)} prompts")
+    print_table(["method", "tokens/cycle", "vs greedy", "same output"], rows)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from functools import cached_property
 
 from hvd import Predictor
 from hvd.base.machine import describe_machine
+from hvd.bundle.warm_cache import WarmCache
 from hvd.cache.suffix_cache import SuffixCache
 from hvd.engine.loading import load_runtime
 from hvd.targets.loading import load_model, load_tokenizer
@@ -22,6 +23,7 @@ class FinishedRun:
         target = self.predictor.bundle.manifest.target
         self.name, self.revision = (model, None) if model else (target.model, target.revision)
         self.dtype = dtype or target.dtype
+        self.temperature = self.predictor.bundle.manifest.training["traces"].get("temperature")
         self.traces = read_traces(folder)
 
     @cached_property
@@ -48,6 +50,12 @@ class FinishedRun:
             states=read_states(self.folder, traces),
         )
         return replace(simulator, **changes)
+
+    def cold_cache(self):
+        """As with export.warm_cache=false: no text, but what validation learnt of the drafter."""
+        cold = WarmCache.empty(self.runtime.model.vocabulary)
+        profile = self.predictor.bundle.manifest.drafter_profile
+        return profile.applied_to(cold) if profile else cold
 
     def samples(self, split, per_workload, workloads=None):
         """Traces with their prompts. The workloads take turns."""

@@ -9,6 +9,7 @@ kept under the run's race/ folder, so an interrupted race goes on. Delete it to 
 import copy
 import json
 import time
+from dataclasses import dataclass, field
 from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,16 +18,18 @@ import torch
 import typer
 
 from finished_run import FinishedRun
+from hvd.allocation.tree_allocator import TreeAllocator
 from hvd.base.commands import command
 from hvd.base.files import digest
 from hvd.base.settings import DraftSettings
-from hvd.bundle.warm_cache import WarmCache
 from hvd.drafters.kinds import find_drafter
+from hvd.drafters.recycling import TokenRecycling
 from hvd.engine.last_turn import Sessions
 from hvd.engine.loop import Engine
 from hvd.engine.methods import make_policy
 from hvd.engine.tenant import Tenant
 from hvd.requests.request import Request
+from hvd.requests.rules import Decoding
 from hvd.targets.interface import Block
 from hvd.targets.lean.session import LeanTarget
 from hvd.targets.native import NativeTarget
@@ -35,7 +38,7 @@ from hvd_train.common.progress import progress
 from interleaving import interleave
 from race_baselines import best_settings, bundle_fallbacks, small_model_fallbacks
 from race_peers import Arctic, llama_cpp_peers, transformers_peers
-from race_tables import print_methods, print_peers
+from race_tables import HAND_RULES, WITHOUT_DRAFTER, print_methods, print_peers
 
 TUNING_PROMPTS = 8  # for each workload, in replay
 PEER_TUNING_TOKENS = 64
@@ -47,13 +50,28 @@ def kept(path, make):
     return json.loads(path.read_text())
 
 
+@dataclass(frozen=True)
+class CountingAllocator(TreeAllocator):
+    expected: list = field(default_factory=list)  # accepted tokens, for each cycle
+
+    def learn(self, context, tree, path, predictions):
+        self.expected.append(sum(tree.chances[1:]))
+        super().learn(context, tree, path, predictions)
+
+
 class Ours:
-    """One of our methods. Every run starts from a copy of the same caches."""
+    """One of our methods. Every run starts from a copy of the same caches.
+
+    It samples at the temperature of the run's traces, and all methods draw the same tokens.
+    """
 
     def __init__(self, run, method, warm, settings=None, drafter=None):
         self._runtime, limits = copy.copy(run.runtime), run.runtime.cache_settings
         threshold = settings["threshold"] if method in ("hvd", "frequency_hybrid") else None
         self._policy = make_policy(method, run.predictor, threshold)
+        self._temperature = run.temperature
+        if method == "hvd_tree":
+            self._policy = CountingAllocator(**vars(self._policy))
         if settings:
             limits = limits.model_copy(update=settings["cache"])
             drafter = find_drafter(DraftSettings(**settings["fallback"])).load(
@@ -62,12 +80,13 @@ class Ours:
         self._runtime.fallback = drafter or self._runtime.fallback
         self._drafter = self._runtime.drafter(self._policy.drafter)
         self._runtime.prepare(self._policy)
-        self._tenant = Tenant(limits, warm)
+        self._new_tenant = partial(Tenant, limits, warm)
 
     def __call__(self, prompt, most, read=None):
         """`read` is a session that has seen the prompt, and the seconds that it took."""
-        tenant, model, seconds = copy.deepcopy(self._tenant), self._runtime.model, 0
-        if read and not (self._drafter and self._drafter.taps):  # a head must see the prompt
+        tenant, model, seconds = self._new_tenant(), self._runtime.model, 0
+        # A head and retrieval need the prompt's hidden states.
+        if read and not self._runtime.taps(self._policy, self._policy.reads_states):
             session, seconds = read
             drafting = self._drafter and self._drafter.open(1, tenant.learned.successors, True)
             tenant.last_turn.keep(
@@ -75,11 +94,19 @@ class Ours:
             )
         started = time.perf_counter()
         engine = Engine(self._runtime, self._policy, tenant)
-        engine.add(request := Request(list(prompt), model.rules_for(prompt, most)))
+        rules = model.rules_for(prompt, most, Decoding(self._temperature, seed=len(prompt)))
+        engine.add(request := Request(list(prompt), rules))
         while engine.step():
             pass
         seconds += time.perf_counter() - started
-        return {"tokens": request.output, "seconds": seconds, "cycles": len(request.cycles)}
+        cycles = len(request.cycles)
+        expected = sum(vars(self._policy).get("expected", [])[-cycles:])
+        return {
+            "tokens": request.output,
+            "seconds": seconds,
+            "cycles": cycles,
+            "expected": expected,
+        }
 
 
 @torch.inference_mode()
@@ -92,7 +119,7 @@ def read_prompt(model, prompt, most):
 
 def our_methods(run, folder, draft_model):
     runtime, samples = run.runtime, run.samples("validation", TUNING_PROMPTS)
-    warm, cold = runtime.warm, WarmCache.empty(runtime.model.vocabulary)
+    warm, cold = runtime.warm, run.cold_cache()
 
     @cache
     def models():
@@ -105,6 +132,8 @@ def our_methods(run, folder, draft_model):
     methods = {"greedy": Ours(run, "greedy", cold)}
     methods |= {name: Ours(run, name.removesuffix("_tau6"), warm, best[name]) for name in best}
     methods["hvd_tree"] = Ours(run, "hvd_tree", warm)
+    if runtime.drafter("model"):
+        methods[WITHOUT_DRAFTER] = Ours(run, "hvd_tree", warm, drafter=TokenRecycling(1))
     if find_spec("arctic_inference"):
         arctic = Arctic(warm.outputs, runtime.cache_settings.max_depth)
         arctic.limits = min(
@@ -112,8 +141,8 @@ def our_methods(run, folder, draft_model):
         )
         print("arctic's most tokens and factor:", arctic.limits)
         methods["arctic"] = Ours(run, "drafter", cold, drafter=arctic)
-    rival = min(best_cold, key=lambda name: best_cold[name]["seconds"])
-    methods[f"{rival} cold"] = Ours(run, rival.removesuffix("_tau6"), cold, best_cold[rival])
+    rival = min(HAND_RULES, key=lambda name: best_cold[name]["seconds"])
+    methods[f"{rival} cold"] = Ours(run, rival, cold, best_cold[rival])
     return methods | {"hvd_tree cold": Ours(run, "hvd_tree", cold)}
 
 

@@ -17,6 +17,7 @@ from hvd.base.tree import Tree
 from hvd.cache.suffix_cache import SuffixCache
 from hvd.drafters.draft_model import DraftModelKind
 from hvd.drafters.draft_session import DraftModelSession
+from hvd.drafters.kinds import find_drafter
 from hvd.drafters.recycling import TokenRecycling
 from hvd.engine.methods import make_policy
 from hvd.native.logits import best_tokens
@@ -30,6 +31,7 @@ CACHE_LIMITS = [
     for factor, offset in ((1, 0), (1, 2), (2, 0))
 ]
 TREE_SIZES = (2, 3, 4, 5, 7, 11, 31, 63)
+SMALL_TREE = {"draft_tokens": 3, "depth": 1, "top_k": 2}
 CHAIN_LENGTHS = (1, 2, 3, 5)
 CHOICES = {
     "drafter": [None],
@@ -90,13 +92,16 @@ def small_model_fallbacks(run, samples, name):
 
 
 def bundle_fallbacks(run, samples):
-    """The bundle's own model drafter, if it has one."""
+    """The bundle's own model drafter, if it has one, with its own tree and with a small one."""
     settings, runtime = run.predictor.bundle.drafter(), run.runtime
     if not settings.model:
         return []
-    traces = [trace for trace, _ in samples]
-    found = recorded_fallback(runtime.model, runtime.fallback, runtime.warm.successors, traces)
-    return [Option(settings.model_dump(), found)]
+    traces, options = [trace for trace, _ in samples], []
+    for sized in (settings, settings.model_copy(update=SMALL_TREE)):
+        drafter = find_drafter(sized).load(runtime.model, run.tokenizer)
+        found = recorded_fallback(runtime.model, drafter, runtime.warm.successors, traces)
+        options.append(Option(sized.model_dump(), found))
+    return options
 
 
 def best_settings(run, samples, warm, model_fallbacks):

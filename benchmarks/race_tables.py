@@ -5,7 +5,8 @@ import statistics
 from hvd_train.simulation.loops import ends_in_loop
 from interleaving import print_table, ratio
 
-OTHERS = ("greedy", "drafter", "suffix", "frequency_hybrid", "hvd", "hvd_tau6")
+HAND_RULES = ("drafter", "suffix", "frequency_hybrid")
+WITHOUT_DRAFTER = "hvd_tree, no drafter"
 
 
 def speed(records, name):
@@ -33,8 +34,9 @@ def print_methods(records, suffix=""):
         name: statistics.geometric_mean(speed(some, name) for some in by_workload.values())
         for name in names
     }
-    rival = max((name for name in names if name.removesuffix(suffix) in OTHERS), key=means.get)
-    tree, rivals = f"hvd_tree{suffix}", [n for n in names if n in ("greedy", "hvd_tau6", rival)]
+    rival = max((name for name in names if name.removesuffix(suffix) in HAND_RULES), key=means.get)
+    tree, compared = f"hvd_tree{suffix}", ("greedy", "suffix", "hvd_tau6", rival, WITHOUT_DRAFTER)
+    rivals = [name for name in names if name in compared]
     rows = [
         [label, len(some)]
         + [f"{speed(some, name):.1f}" for name in names]
@@ -47,6 +49,9 @@ def print_methods(records, suffix=""):
     print_table(["tokens/s", "prompts", *names, *(f"tree vs {name}" for name in rivals)], rows)
     cycles = {name: sum(record["runs"][name]["cycles"] for record in records) for name in names}
     print("Tokens per cycle:", {name: round(cycles["greedy"] / n, 2) for name, n in cycles.items()})
+    trees = [record["runs"][tree] for record in records]
+    accepted = sum(len(run["tokens"]) - run["cycles"] for run in trees)
+    print(f"{tree} expected {sum(run['expected'] for run in trees):.0f} tokens and got {accepted}.")
     runs = [(record["runs"], name) for record in records for name in names]
     same = sum(each[name]["tokens"] == each["greedy"]["tokens"] for each, name in runs)
     print(f"{same} of {len(runs)} outputs equal greedy's.")

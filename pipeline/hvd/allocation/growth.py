@@ -27,7 +27,7 @@ from hvd.cache.features import Floats
 # A token that several sources offer counts for the first of them.
 # Retrieval comes after the drafter, and counts as the cache.
 _CACHE, _DRAFTER, _RECYCLING = map(DRAFT_SOURCES.index, ("cache", "drafter", "recycling"))
-_UNLIKELY = 0.05
+_LEAST_SEARCHED = 0.03  # below this chance, retrieval takes more time than it saves
 _RETRIEVED = CANDIDATE_FEATURES.index("retrieved_count")
 
 NODE = np.dtype(
@@ -147,7 +147,8 @@ def grow(view: CacheView, network: Network, growth: Growth, work: Workspace) -> 
     while size < len(costs):
         newest, depth = size - 1, nodes[size - 1].depth
         if depth < growth.max_depth:
-            cursors[newest].is_unlikely = nodes[newest].chance < _UNLIKELY
+            if nodes[newest].chance < _LEAST_SEARCHED:
+                cursors[newest].entry = NONE
             count = find_candidates(cursors[newest], depth, view, work.found[found:], work.features)
             for number in range(count):
                 child = waiting[queued + number]

@@ -39,7 +39,6 @@ MATCH_CURSOR = np.dtype(
         ("offer", np.int64),
         ("entry", np.int64),
         ("similarity", np.float64),
-        ("is_unlikely", np.int64),  # so that retrieval spends less time on it
     ],
     align=True,
 )

@@ -23,7 +23,7 @@ from hvd.cache.retrieval.store import (
 from hvd.native.vectors import count_bits
 
 _NEIGHBOURS = 16
-_MOST_COMPARED, _IF_UNLIKELY = 1024, 128  # the newest stored occurrences of a token
+_MOST_COMPARED = 1024  # the newest stored occurrences of a token
 _MOST_OF_REQUEST = 4096
 _SHARPNESS = 20  # of the neighbours' vote
 
@@ -101,8 +101,7 @@ def find_neighbours(view: RetrievalView, cursor: Record, depth: int) -> int:
         if own.tokens[row] == token:
             count = _compare(query, own, row, row, best, count)
     if token + 1 < len(starts):
-        most = _IF_UNLIKELY if cursor.is_unlikely else _MOST_COMPARED
-        first = max(starts[token], starts[token + 1] - most)
+        first = max(starts[token], starts[token + 1] - _MOST_COMPARED)
         for place in range(starts[token + 1] - 1, first - 1, -1):
             count = _compare(query, stored, rows[place], -2 - rows[place], best, count)
     total = 0.0
@@ -128,7 +127,9 @@ def _as_feature(similarity: float) -> float:
 @kernel
 def describe_retrieved(out: Floats, neighbours: Record, cursor: Record, candidate: Record) -> None:
     """Also gives the candidate a key: at worst, that of whatever followed the nearest neighbour."""
-    candidate.entry = cursor.entry
+    candidate.entry, candidate.similarity = cursor.entry, 0.0
+    if cursor.entry == NONE:
+        return
     out[_AT.neighbours] = len(neighbours)
     out[_AT.query_similarity] = _as_feature(cursor.similarity)
     nearest = own = 0.0
@@ -145,5 +146,8 @@ def describe_retrieved(out: Floats, neighbours: Record, cursor: Record, candidat
             candidate.entry = following
         nearest = max(nearest, neighbour.similarity)
     candidate.similarity = own
-    out[_AT.nearest_similarity], out[_AT.retrieved_similarity] = _as_feature(nearest), _as_feature(own)
+    out[_AT.nearest_similarity], out[_AT.retrieved_similarity] = (
+        _as_feature(nearest),
+        _as_feature(own),
+    )
     out[_AT.retrieved_share] = _as_feature(out[_AT.retrieved_share])

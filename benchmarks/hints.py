@@ -1,0 +1,100 @@
+"""Counts the cycles that a prediction saves, and those that rewritten tool results save.
+
+python benchmarks/hints.py artifacts/smollm2_135m_eagle3 data/editeval/edit_eval.jsonl [LOGS ...]
+
+These are estimates: hvd_tree walks along known outputs with the bundle's cache, without the model.
+The edits are synthetic. A tenth of a file's lines are replaced by lines of other files.
+"""
+
+import json
+import random
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from finished_run import FinishedRun
+from hvd.allocation.costs import PassCosts
+from hvd.base.commands import command
+from hvd.cache.suffix_cache import NO_HINTS, Hints
+from hvd.engine.methods import make_policy
+from hvd.requests.chat import Chat
+from hvd.requests.hints import rewritten_results
+from hvd_train.common.config import ASSUMED_COSTS
+from hvd_train.common.workload import Workload
+from hvd_train.prompts.rendering import render
+from hvd_train.workloads.conversation import BadRow, user_message
+from hvd_train.workloads.reading import read_workload
+from interleaving import print_table
+
+SHORTEST_FILE = 20  # lines
+
+
+def replay(run, costs, requests):
+    """The cycles and the cost of requests, each a prompt, its hints and its output."""
+    policy, tenant = make_policy("hvd_tree", run.predictor), run.runtime.new_tenant(learns=False)
+    cycles = cost = 0
+    for prompt, hints, output in requests:
+        context, at = tenant.open(prompt, len(prompt) + len(output), True, hints), 0
+        while at < len(output):
+            tree = policy.plan({0: context}, None, lambda: costs)[0]
+            path = tree.path_along(output[at:])
+            context.commit(output[at : at + len(path)])
+            policy.learn(context, tree, path, None)
+            at, cycles, cost = at + len(path), cycles + 1, cost + costs.of_pass(len(tree))
+    return cycles, cost
+
+
+def edits(chat, path):
+    """By the prediction that they come with."""
+    rows = [json.loads(line) for line in path.read_bytes().splitlines()]
+    rows = [row for row in rows if row["input"].count("\n") >= SHORTEST_FILE]
+    rng, found = random.Random(0), {"none": [], "the old file": [], "another file": []}
+    for row, other in zip(rows, [*rows[1:], rows[0]], strict=True):
+        lines = row["input"].split("\n")
+        for number in rng.sample(range(len(lines)), round(len(lines) / 10)):
+            lines[number] = rng.choice([it for it in other["input"].split("\n") if it.strip()])
+        prompt = chat.encode_messages([user_message(row["instruction"])])
+        unrelated = rng.choice([it for it in rows if it not in (row, other)])
+        for name, text in zip(found, ("", row["input"], unrelated["input"]), strict=True):
+            found[name].append((prompt, Hints(chat.encode(text)), chat.encode("\n".join(lines))))
+    return found
+
+
+def calls(chat, path):
+    """Without and with the rewritten results."""
+    found = {"none": [], "tool results": []}
+    for call in read_workload(Workload(path=str(path)), Path(), None, None, True):
+        if not isinstance(call, BadRow) and call.answer:
+            before = render(chat, call.messages[:-1], call.tools)
+            whole = render(chat, call.messages, call.tools, to_answer=False)
+            prompt, output = chat.encode(before), chat.encode(whole.removeprefix(before))
+            hints = Hints(passages=list(map(chat.encode, rewritten_results(call.messages[:-1]))))
+            found["none"].append((prompt, NO_HINTS, output))
+            found["tool results"].append((prompt, hints, output))
+    return found
+
+
+def main(run: Path, files: Path, logs: Annotated[list[Path] | None, typer.Argument()] = None):
+    finished = FinishedRun(run)
+    chat, rows = Chat(finished.tokenizer), []
+    prices = {"here": finished.runtime.costs, "GPU-like": PassCosts.linear(ASSUMED_COSTS.token)}
+    sets = {"edits": edits(chat, files), **{path.name: calls(chat, path) for path in logs or ()}}
+    for data, by_hint in sets.items():
+        tokens = sum(len(output) for _, _, output in by_hint["none"])
+        for price, costs in prices.items():
+            found = {hint: replay(finished, costs, some) for hint, some in by_hint.items()}
+            for hint, (cycles, cost) in found.items():
+                figures = (
+                    f"{it:.3f}"
+                    for it in (tokens / cycles, found["none"][0] / cycles, found["none"][1] / cost)
+                )
+                rows.append((data, len(by_hint[hint]), price, hint, *figures))
+    print(finished)
+    print_table(
+        ["data", "requests", "costs", "hint", "tokens/cycle", "fewer cycles", "speed"], rows
+    )
+
+
+if __name__ == "__main__":
+    typer.run(command()(main))
