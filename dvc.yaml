@@ -72,18 +72,21 @@ stages:
     deps:
       - artifacts/${config}/prompts
       - artifacts/${config}/traces
+      - artifacts/${config}/drafter
       - stages/replay.py
       - stages/stage.py
       - pipeline/hvd/base
       - pipeline/hvd/bundle
       - pipeline/hvd/cache
+      - pipeline/hvd/drafters
       - pipeline/hvd/native
-      - pipeline/hvd/targets/loading.py
+      - pipeline/hvd/requests
+      - pipeline/hvd/targets
       - pipeline/hvd_train/common
       - pipeline/hvd_train/replay
-      - pipeline/hvd_train/simulation/cursor.py
+      - pipeline/hvd_train/simulation
     params:
-      - configs/${config}.yaml: [cache, replay, export.warm_cache]
+      - configs/${config}.yaml: [cache, drafter, replay, export.warm_cache]
       - params.yaml: [cache, replay, export.warm_cache]
     outs:
       - artifacts/${config}/replay: {persist: true}

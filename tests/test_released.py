@@ -52,7 +52,7 @@ def test_its_tables_open_and_its_traces_are_reused(released):
     assert next(Candidates(output / "replay" / "candidates", "train").blocks())[1].any()
     result = hvd_train("tiny.yaml", output, "report.compare=[out/evaluate/metrics.json]")
     assert "0 new, 24 reused" in result.stderr
-    assert all(table(output, stage).equals(rows) for stage, rows in before.items())
+    assert all(table(output, it)[rows.columns].equals(rows) for it, rows in before.items())
     assert [it.name for it in output.glob("set-aside/*")] == ["export-1"]  # its manifest was edited
 
 

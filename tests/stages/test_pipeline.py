@@ -102,6 +102,13 @@ def test_wandb_logs_offline_without_a_key(finished, output, monkeypatch, tmp_pat
     assert list(output.glob("wandb/offline-run-*/*.wandb"))
 
 
+def test_the_papers_recipe_trains_on_the_papers_features(finished, output):
+    hvd_train(finished.config, output, "train.features=paper")
+    predictor = Predictor.load(output / "export")
+    assert predictor.bundle.manifest.feature_names == list(FEATURE_NAMES[:25])
+    assert FEATURE_NAMES[24:26] == ("share_delimiter", "request_longest")
+
+
 def test_live_decoding_sees_the_features_that_replay_wrote(finished):
     replayed = table(finished.output, "replay")
     compared = 0
@@ -110,7 +117,7 @@ def test_live_decoding_sees_the_features_that_replay_wrote(finished):
 
         def payoff(lookup, predictor=predictor, live=live):
             live[len(lookup.output)] = row = np.empty(len(FEATURE_NAMES), np.float32)
-            write_features(row, lookup.state[0], predictor.token_classes)
+            write_features(row, lookup.state[0], *lookup.position()[1:3], predictor.token_classes)
             return predictor.predict(live[len(lookup.output)])
 
         model = Decoder.from_pretrained(finished.bundle)

@@ -70,7 +70,7 @@ def describe(bundle: Bundle) -> str:
     facts = {
         "Target": f"{target.model} in {target.dtype}{revision}",
         "Trained on": _data(known.data, manifest),
-        "Drafter": "an EAGLE3 head of its own" if drafter == OWN_HEAD else drafter,
+        "Drafter": "its own, in drafter/" if drafter == OWN_HEAD else drafter,
         "Method": f"{manifest.method}; the threshold of hvd is {manifest.threshold:g}",
         "Speed-up": _speedups(known, manifest),
         "Predictor": known.predictor

@@ -14,6 +14,7 @@ from rich.console import Console
 from hvd.allocation.measured_costs import LONGEST_TIMED_SPAN, TIMED_SHARE
 from hvd.base.errors import HVDError, printable
 from hvd.base.machine import free_bytes, pick_device
+from hvd.cache.retrieval.store import MOST_OF_PROMPT
 from hvd.targets.lean.linear import side_by_side
 from hvd.targets.loading import DTYPES, context_limit
 from hvd_train.common.config import SPLITS, Config
@@ -23,6 +24,7 @@ from hvd_train.common.target import target_config
 from hvd_train.preflight.checks import drafter_bytes
 from hvd_train.prompts.turns import TurnEncoder
 from hvd_train.prompts.write import prompt_limit
+from hvd_train.replay.offers import runs_drafter
 from hvd_train.workloads.conversation import Conversation
 from hvd_train.workloads.reading import read_workload
 
@@ -167,19 +169,21 @@ def estimate_stages(
         return requests * (compute(data.prompt_tokens) + output_tokens * step)
 
     prompt_tokens = data.requests * data.prompt_tokens
+    keyed = states + data.requests * min(data.prompt_tokens, MOST_OF_PROMPT)
     stages = {
         "prompts": Estimate(prompt_tokens / _TOKENISED_PER_S, 8 * prompt_tokens, 2 * prompt_tokens),
         "traces": Estimate(
             generate(data.requests, memory.rows),
             0,
-            (50 if has_model else 2) * states,
+            50 * states + 64 * keyed if has_model else 2 * states,
             memory.traces,
         ),
     }
     if head := config.drafter.train:
-        weights = 20 * size.hidden_size**2 + head.vocabulary * size.hidden_size
+        layers, taps = (head.layers, 5) if head.kind == "dflash" else (1, 3)
+        weights = (4 + 16 * layers) * size.hidden_size**2 + head.vocabulary * size.hidden_size
         tokens = data.requests * min(length, head.max_tokens)
-        features = 6 * size.hidden_size * tokens
+        features = 2 * taps * size.hidden_size * tokens
         passes = 1 if features <= head.feature_cache_gb * GB else head.epochs
         learning = 6 * weights * head.steps_ahead * head.epochs * states / speed.operations_per_s
         stages["drafter"] = Estimate(
@@ -192,8 +196,14 @@ def estimate_stages(
     cached = min(states, config.cache.max_tokens)
     tuning = min(states, config.export.tuning_tokens) * length / output_tokens
     checks = compute(data.timed * 7 * length)
+    drafted = runs_drafter(config) * min(states, config.replay.drafter_tokens)
     return stages | {
-        "replay": Estimate(states / _REPLAY_STATES_PER_S, 300 * cached + 8 * states, 15 * states),
+        "replay": Estimate(
+            states / _REPLAY_STATES_PER_S + compute(drafted * length / output_tokens),
+            300 * cached + 8 * states,
+            35 * states,
+            bool(drafted) * memory.decoding,
+        ),
         "train": Estimate(
             config.train.epochs * states * (6 * network / speed.operations_per_s + 1e-6),
             300 * min(states, 2**19),

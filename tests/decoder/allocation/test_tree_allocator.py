@@ -10,6 +10,7 @@ from hvd.allocation import measured_costs as costs
 from hvd.allocation.calibrator import SIGNAL
 from hvd.allocation.context import DraftContext, LearnedState
 from hvd.allocation.costs import PassCosts
+from hvd.allocation.drafter_budget import DrafterBudget
 from hvd.allocation.measured_costs import pass_costs
 from hvd.base.constants import LARGEST_TREE
 from hvd.base.settings import CacheSettings
@@ -175,6 +176,29 @@ def test_a_drafter_is_asked_only_while_it_repays_its_time(states, grow, cost, le
             grow(context, PassCosts.linear(0.02), propose)
             cycles += 1
     assert least <= asked / cycles <= most
+
+
+def test_a_drafter_that_lost_time_on_validation_is_only_tried_until_it_pays():
+    budget, asked = DrafterBudget(np.array([0.5, -0.5, -0.5, -0.5, -0.5, -0.5])), []
+    assert budget.affords(1.0)
+    for cycle in range(3000):
+        if budget.affords(2.0):
+            asked.append(cycle)
+            budget.book(2.0, -0.5 if cycle < 1000 else 2.0)
+    assert asked[0] > 100
+    assert 0.5 * sum(cycle < 1000 for cycle in asked) <= 0.003 * 1000
+    assert asked[-100:] == list(range(2900, 3000))
+
+
+def test_replay_meets_cold_caches_and_traces_without_the_targets_help(finished):
+    rows = pl.read_parquet(list(finished.output.glob("replay/candidates/train*")))
+    later = rows.filter(pl.col("generated_length") > 20)
+    is_cold = (later["lasting_top_probability"] == 0) & (later["confidence"] > 0)
+    is_bare = (later["depth"] == 0) & (later["confidence"] == 0)
+    assert is_cold.mean() > 0.02
+    assert is_bare.mean() > 0.02
+    assert later.filter(is_bare)["neighbours"].max() == 0
+    assert later.filter(~is_bare)["neighbours"].max() == 16
 
 
 def test_predictions_blend_and_a_rejected_row_only_fills_a_gap():

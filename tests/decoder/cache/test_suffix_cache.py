@@ -163,3 +163,14 @@ def test_a_gradual_eviction_does_little_at_a_time_and_ends_in_the_same_index(mon
         assert (gradual._next is not None) == (step < 33)
     probe = [*warm[0][:99], *warm[-1], *outputs[5], *outputs[-1]]
     np.testing.assert_equal(replayed(gradual, [1], probe), replayed(at_once, [1], probe))
+
+
+def test_the_features_say_how_far_each_index_agrees_with_the_draft():
+    cache = SuffixCache(CacheSettings(), [[1, 2, 3, 4, 5, 0], [3, 4, 5, 7]])
+    with cache.trial([1, 2, 3, 4, 5, 6, 7, 7, 0, 1, 2, 3, 4]) as lookup:
+        assert lookup.draft == [5, 6, 7, 7]
+        row = dict(zip(FEATURE_NAMES, lookup.replay(np.int32([5]), CLASSES)[0][0], strict=True))
+    assert (row["request_agrees"], row["global_agrees"], row["copy_agrees"]) == (4, 1, 4)
+    assert (row["request_chance_1"], row["request_chance_3"]) == pytest.approx((40, 40 / 1.5**2))
+    assert (row["global_chance_1"], row["global_chance_3"]) == pytest.approx((100 / 1.5, 0))
+    assert row["global_mean_pair_share"] == pytest.approx(100 * (2 / 3) / 6)

@@ -28,6 +28,7 @@ def test_the_configs_hold_the_papers_tables(name):
         4,
     )
     assert (config.train.batch_size, config.train.epochs, config.train.threshold) == (65536, 20, 6)
+    assert (config.train.features, config.traces.temperature) == ("paper", 0)
     assert ("enable_thinking" in config.prompts.template_options) == name.startswith("qwen3")
 
 

@@ -7,7 +7,7 @@ from hvd.allocation.costs import PassCosts
 from hvd.allocation.paper_rule import PaperRule
 from hvd.base.settings import CacheSettings
 from hvd.base.tree import Tree
-from hvd.cache.successors import Successors
+from hvd.bundle.warm_cache import WarmCache
 from hvd.cache.suffix_cache import SuffixCache
 from hvd_train.common.corpus import PromptRow, Trace
 from hvd_train.replay import states as replay
@@ -83,7 +83,7 @@ def test_simulation_counts_cycles_and_prices_drafts_of_any_length():
     copy = trace("t", [*range(100, 201), 7, 8], prompt=[*range(201), 240, *range(100)])
     fallback = Fallback(lambda trace, at, root: Tree.chain(root, [7, 9], "drafter"), cost=0.5)
     simulator = Simulator(
-        SuffixCache(settings), Successors.empty(8), PassCosts.linear(0.25), fallback
+        SuffixCache(settings), WarmCache.empty(8), PassCosts.linear(0.25), fallback
     )
     rule = PaperRule(lambda lookup: lookup.draft[0] == 100, 1, drafter="fallback")
     cost = (1 + 0.25 * 100) + (1 + 0.25 * 2 + 0.5)

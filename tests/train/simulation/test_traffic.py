@@ -3,7 +3,7 @@ import pytest
 
 from hvd.allocation.costs import PassCosts
 from hvd.base.settings import CacheSettings
-from hvd.cache.successors import Successors
+from hvd.bundle.warm_cache import WarmCache
 from hvd.cache.suffix_cache import SuffixCache
 from hvd.engine.methods import make_policy
 from hvd_train.common.corpus import PromptRow, Trace
@@ -26,7 +26,7 @@ def steps(*calls):
     traffic = Traffic.of(calls, lambda it: it.request.split == "test", remembers=True)
     cache = SuffixCache(CacheSettings(), [it.output for it in traffic.earlier])
     server = Simulator(
-        cache, Successors.empty(256), PassCosts.linear(0), NO_FALLBACK, served_tokens=32
+        cache, WarmCache.empty(256), PassCosts.linear(0), NO_FALLBACK, served_tokens=32
     )
     return [it.cycles for it in server.run({0: make_policy("suffix", None)}, traffic)[0]]
 

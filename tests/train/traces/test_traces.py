@@ -3,6 +3,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
+from hvd.bundle.manifest import Bundle
 from hvd.engine.loading import load_runtime
 from hvd.targets.model import Model
 from hvd_train.traces.generation import BatchGenerator, batches
@@ -146,3 +147,16 @@ def test_replay_has_a_row_for_every_token(finished):
     states = table(finished.output, "replay").group_by("id").agg(pl.col("position")).sort("id")
     lengths = table(finished.output, "traces")["output_ids"].list.len()
     assert states["position"].to_list() == [list(range(length)) for length in lengths]
+
+
+def test_sampled_traces_do_not_depend_on_their_batch(finished, output, tmp_path):
+    sampled = "traces.temperature=0.7"
+    assert "60 new" in hvd_train(finished.config, output, sampled).stderr
+    other = tmp_path / "other"
+    hvd_train(finished.config, other, "--stage", "traces", sampled, "traces.batch_tokens=300")
+    ours, theirs, greedy = (
+        table(it, "traces")["output_ids"] for it in (output, other, finished.output)
+    )
+    assert ours.equals(theirs)
+    assert (ours != greedy).all()
+    assert Bundle(output / "export").manifest.as_config()["traces"]["temperature"] == 0.7

@@ -1,17 +1,20 @@
 import json
 import shutil
 
+import polars as pl
 import pytest
 import safetensors.torch
 import torch
 
 from blocks import DFLASH, save_block
 from heads import VECTORS, drafted, drafter_for, target
-from hvd import Decoder, HVDError
+from hvd import Decoder, HVDError, Predictor
+from hvd.allocation.drafter_budget import DrafterBudget
 from hvd.base.tree import Tree
 from hvd.drafters.eagle3.drafter import HeadRows
 from hvd.targets.interface import Block, Scores
 from hvd.targets.model import Model
+from hvd_train.common.corpus import is_held_out, read_traces
 from hvd_train.training.drafters.dflash import blocks_at
 from hvd_train.training.drafters.eagle3 import HeadTraining, unroll
 from hvd_train.training.drafters.examples import read_examples
@@ -102,14 +105,20 @@ def test_the_stage_trains_a_head_that_travels_with_the_bundle(finished, output, 
     assert fresh_stages(hvd_train(finished.config, output, TRAIN)) == [
         "prompts",
         "traces",
-        "replay",
-        "train",
     ]
     assert metrics_of(output)["methods"]["drafter"]["mean_accepted"] > 1
     tensors = safetensors.torch.load_file(output / "drafter" / "model.safetensors")
     published = safetensors.torch.load_file(VECTORS / "llama" / "head" / "model.safetensors")
     assert tensors.keys() == published.keys()
     assert json.loads((output / "drafter" / "config.json").read_text())["draft_vocab_size"] < 260
+
+    rows = pl.read_parquet(list(output.glob("replay/candidates/train*")))
+    unseen = {trace.request.id for trace in read_traces(output) if is_held_out(trace)}
+    assert set() < set(rows.filter(pl.col("drafter_odds") > 0)["id"]) <= unseen
+    profile = Predictor.load(output / "export").bundle.manifest.drafter_profile
+    learned = Decoder.from_pretrained(output / "export")._tenant.learned
+    assert learned.drafter_budget.savings == profile.savings != DrafterBudget().savings
+    assert learned.calibration.tolist() == [profile.calibration] * 2
 
     moved = shutil.move(output / "export", tmp_path / "moved")
     shutil.rmtree(output)
