@@ -1,12 +1,11 @@
 """Counts the cycles that a prediction saves, and those that rewritten tool results save.
 
-python benchmarks/hints.py artifacts/smollm2_135m_eagle3 data/editeval/edit_eval.jsonl [LOGS ...]
+python benchmarks/hints.py artifacts/smollm2_135m_eagle3 [LOGS ...]
 
 These are estimates: hvd_tree walks along known outputs with the bundle's cache, without the model.
-The edits are synthetic. A tenth of a file's lines are replaced by lines of other files.
+The edits are synthetic: in 100 lines of Python's library, ten are replaced by another file's.
 """
 
-import json
 import random
 from pathlib import Path
 from typing import Annotated
@@ -27,7 +26,7 @@ from hvd_train.workloads.conversation import BadRow, user_message
 from hvd_train.workloads.reading import read_workload
 from interleaving import print_table
 
-SHORTEST_FILE = 20  # lines
+FILES, LINES = 30, slice(200, 300)
 
 
 def replay(run, costs, requests):
@@ -45,19 +44,20 @@ def replay(run, costs, requests):
     return cycles, cost
 
 
-def edits(chat, path):
+def edits(chat):
     """By the prediction that they come with."""
-    rows = [json.loads(line) for line in path.read_bytes().splitlines()]
-    rows = [row for row in rows if row["input"].count("\n") >= SHORTEST_FILE]
+    paths = sorted(Path(random.__file__).parent.glob("*.py"))
+    files = [path.read_text("utf-8", "replace").split("\n")[LINES] for path in paths]
     rng, found = random.Random(0), {"none": [], "the old file": [], "another file": []}
-    for row, other in zip(rows, [*rows[1:], rows[0]], strict=True):
-        lines = row["input"].split("\n")
-        for number in rng.sample(range(len(lines)), round(len(lines) / 10)):
-            lines[number] = rng.choice([it for it in other["input"].split("\n") if it.strip()])
-        prompt = chat.encode_messages([user_message(row["instruction"])])
-        unrelated = rng.choice([it for it in rows if it not in (row, other)])
-        for name, text in zip(found, ("", row["input"], unrelated["input"]), strict=True):
-            found[name].append((prompt, Hints(chat.encode(text)), chat.encode("\n".join(lines))))
+    files = rng.sample([lines for lines in files if len(lines) == LINES.stop - LINES.start], FILES)
+    prompt = chat.encode_messages([user_message("Write the file again, with the fixes.")])
+    for number, old in enumerate(files):
+        new = old.copy()
+        for line in rng.sample(range(len(new)), len(new) // 10):
+            new[line] = rng.choice([it for it in files[number - 1] if it.strip()])
+        for name, lines in zip(found, ([], old, files[number - 2]), strict=True):
+            hints = Hints(chat.encode("\n".join(lines)))
+            found[name].append((prompt, hints, chat.encode("\n".join(new))))
     return found
 
 
@@ -75,11 +75,11 @@ def calls(chat, path):
     return found
 
 
-def main(run: Path, files: Path, logs: Annotated[list[Path] | None, typer.Argument()] = None):
+def main(run: Path, logs: Annotated[list[Path] | None, typer.Argument()] = None):
     finished = FinishedRun(run)
     chat, rows = Chat(finished.tokenizer), []
     prices = {"here": finished.runtime.costs, "GPU-like": PassCosts.linear(ASSUMED_COSTS.token)}
-    sets = {"edits": edits(chat, files), **{path.name: calls(chat, path) for path in logs or ()}}
+    sets = {"edits": edits(chat), **{path.name: calls(chat, path) for path in logs or ()}}
     for data, by_hint in sets.items():
         tokens = sum(len(output) for _, _, output in by_hint["none"])
         for price, costs in prices.items():

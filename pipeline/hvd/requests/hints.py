@@ -1,7 +1,7 @@
 """Finds text besides the prompt that an output may copy: a prediction, and rewritten tool results.
 
-An agent reads a file as numbered lines or inside JSON, and writes it back bare or as a tool call's
-argument. Those are other tokens, which the prompt's index would not match.
+An agent reads a file as numbered lines or inside JSON, and writes it back bare, as a tool call's
+argument or in a patch. Those are other tokens, which the prompt's index would not match.
 """
 
 import json
@@ -15,8 +15,10 @@ from hvd.base.errors import HVDError
 from hvd.requests.chat import Chat, Message, text_of
 
 _CHARS_PER_TOKEN = 16  # more than text has on average
-_MOST_RESULT_CHARS = 2**15  # of the newest results; encoding them delays the first token
+_MOST_RESULT_CHARS = 2**16  # about, in all forms; encoding them delays the first token
 _LINE_NUMBER = re.compile(r"^ *\d+(?:\t|→|[:|] ?)", re.MULTILINE)
+_PATCH = re.compile(r"^(?:@@|\*\*\* Begin Patch)", re.MULTILINE)
+_PATCH_MARKS = re.compile(r"^(?:[+ ]|[-@*].*\n?)", re.MULTILINE)  # the rest is the new text
 
 
 def prediction_ids(given: Any, chat: Chat | None, vocabulary: int, most: int) -> list[int]:
@@ -45,25 +47,39 @@ def prediction_ids(given: Any, chat: Chat | None, vocabulary: int, most: int) ->
 
 
 def rewritten_results(messages: Sequence[Message]) -> list[str]:
-    """Oldest first. Only results of several lines count, and only forms that the prompt lacks."""
-    forms: dict[str, None] = {}
-    room = _MOST_RESULT_CHARS
-    for message in reversed(messages):
-        if message["role"] == "tool" and room > 0:
-            for text in _texts(result := text_of(message)):
-                if "\n" in text and room > 0:
-                    bare, room = _LINE_NUMBER.sub("", text[:room]), room - len(text)
-                    escaped = json.dumps(bare, ensure_ascii=False)[1:-1]
-                    forms |= dict.fromkeys(it for it in (bare, escaped) if it not in result)
-    return [form.encode(errors="replace").decode() for form in reversed(forms)]
+    """Oldest first. Only texts of several lines count, and only forms that the prompt lacks."""
+    texts = list(_shown_files(messages))
+    # An agent that writes patches quotes a file's lines as context, or to remove them.
+    starts = ["\n ", "\n-"] if any(is_patch for _, _, is_patch in texts) else []
+    forms, room = list[str](), _MOST_RESULT_CHARS
+    for text, shown, is_patch in reversed(texts):
+        if room <= 0:
+            break
+        bare = (_PATCH_MARKS if is_patch else _LINE_NUMBER).sub("", text[:room])
+        written = [bare, *(bare.replace("\n", start) for start in starts)]
+        escaped = (json.dumps(form, ensure_ascii=False)[1:-1] for form in written)
+        new = [form for form in dict.fromkeys([bare, *escaped]) if form not in shown]
+        forms, room = forms + new, room - sum(map(len, new))
+    return [form.encode(errors="replace").decode() for form in dict.fromkeys(reversed(forms))]
 
 
-def _texts(result: str) -> Iterator[str]:
-    """The strings inside a result that is JSON, or else the result itself."""
-    try:
-        waiting = [json.loads(result)]
-    except (RecursionError, ValueError):
-        waiting = [result]
+def _shown_files(messages: Sequence[Message]) -> Iterator[tuple[str, str, bool]]:
+    """Each text, what the prompt shows of it, and whether it is a patch that the agent wrote."""
+    for message in messages:
+        for call in message.get("tool_calls") or ():
+            for text in _texts(call["function"].get("arguments")):
+                if _PATCH.search(text):
+                    yield text, "", True
+        if message["role"] == "tool":
+            result = text_of(message)
+            yield from ((text, result, False) for text in _texts(result) if "\n" in text)
+
+
+def _texts(given: Any) -> Iterator[str]:
+    """The strings inside what is JSON, or else the text itself."""
+    waiting = [given]
+    with suppress(RecursionError, TypeError, ValueError):
+        waiting = [json.loads(given)]
     while waiting:
         value = waiting.pop()
         if isinstance(value, str):

@@ -108,6 +108,14 @@ def test_the_cache_drafts_a_tool_result_as_an_agent_writes_it_back(model):
     assert tokenizer.decode(lookup.draft).startswith("    return")
 
 
+def test_an_agent_that_writes_patches_gets_its_files_as_lines_of_one():
+    patch = "*** Begin Patch\n@@\n a\n-b\n+c\n*** End Patch"
+    call = {"function": {"name": "apply_patch", "arguments": json.dumps({"input": patch})}}
+    messages = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "x\ny"}]
+    quoted = {"a\\n c\\n ", "a\\n-c\\n-", "x\\n y", "x\\n-y"}
+    assert set(rewritten_results(messages)) == quoted | {"a\nc\n", "a\\nc\\n", "x\\ny"}
+
+
 def test_only_the_newest_results_are_rewritten():
     messages = [{"role": "tool", "content": f"{n}\n" * 10_000} for n in range(9)]
-    assert {form[0] for form in rewritten_results(messages)} == {"7", "8"}
+    assert {form[0] for form in rewritten_results(messages)} == {"6", "7", "8"}
