@@ -13,12 +13,12 @@ FAULTS = Counter("hvd_faults", "Steps in which drafting failed.")
 OPEN_REQUESTS = Gauge("hvd_open_requests", "Requests with a state.", multiprocess_mode="livesum")
 
 
-def count_draft(chain: Tree, accepted: int, is_sampled: bool) -> None:
+def count_draft(chain: Tree, accepted: int, is_sampled: bool, head: str) -> None:
     predicted = Calibrator().apply(chain).chances  # uncorrected, or drift would not show
     sources = {node: chain.source_of(node) for node in range(1, len(chain))}
     for source in set(sources.values()):
         nodes = [node for node in sources if sources[node] == source]
-        labels = "eagle3" if source == "drafter" else source, "sampled" if is_sampled else "greedy"
+        labels = head if source == "drafter" else source, "sampled" if is_sampled else "greedy"
         DRAFTED.labels(*labels).inc(len(nodes))
         PREDICTED.labels(*labels).inc(sum(predicted[node] for node in nodes))
         ACCEPTED.labels(*labels).inc(sum(node <= accepted for node in nodes))

@@ -1,4 +1,4 @@
-"""Decides how deep the server's EAGLE3 head drafts, and knows what that costs."""
+"""Decides how deep the server's head or block drafter drafts, and knows what that costs."""
 
 from collections.abc import Mapping, Sequence
 from typing import Literal
@@ -22,9 +22,11 @@ Timing = Literal["when asked", "ahead", "lockstep"]
 class HeadSchedule:
     """It runs once in a step, asked or not, or its keys and values would have gaps."""
 
-    def __init__(self, timing: Timing) -> None:
-        self._timing = timing
-        self._depth: float = FIRST_DEPTH
+    def __init__(self, timing: Timing, kind: str = "eagle3", block: int = 0) -> None:
+        """A block drafter gives `block` tokens for the price of one, so its depth is fixed."""
+        self._timing, self.kind = timing, kind
+        self._is_fixed = bool(block) or timing == "lockstep"
+        self._depth: float = block or FIRST_DEPTH
         self._seconds: dict[int, float] = {}  # by depth
         self._run: RunHead | None = None
         self.is_timed = False  # in this step; reading a prompt takes longer
@@ -44,7 +46,7 @@ class HeadSchedule:
         is_wanted = self._asked > _LEAST_ASKED
         self._asked *= 1 - _ASKED_STEP
         if self._timing == "lockstep":
-            self._run_once(FIRST_DEPTH)
+            self._run_once(round(self._depth))
         elif self._timing == "ahead":
             self._run_once(round(self._depth) if is_wanted else 0)
 
@@ -70,7 +72,7 @@ class HeadSchedule:
 
     def adjust(self, chosen: Mapping[int, Tree]) -> None:
         """It settles at the depth whose last token is worth verifying half of the time."""
-        offers = self._offered.items()
+        offers = () if self._is_fixed else self._offered.items()
         if used := [len(it.path_along(chosen[row].tokens[1:])) == len(it) for row, it in offers]:
             change = _DEPTH_STEP if any(used) else -_DEPTH_STEP
             self._depth = min(max(self._depth + change, 1), _DEEPEST)

@@ -185,7 +185,8 @@ class Proposer:
         context.commit(self._known(row.tokens[context.length :]))
         self._policy.learn(context, verified, range(accepted + 1), predictions)
         if len(verified) > 1:
-            counters.count_draft(verified, accepted, row.is_sampled)
+            kind = self._head.kind if self._head else ""
+            counters.count_draft(verified, accepted, row.is_sampled, kind)
         return context
 
     def _known(self, tokens: Tokens) -> list[int]:

@@ -421,3 +421,15 @@ def test_a_head_that_runs_ahead_is_ready_when_it_is_asked_every_other_step():
         head.end()
     assert min(offered[1:]) == FIRST_DEPTH + 1
     assert not any(depths[-6:])
+
+
+def test_a_block_drafter_always_drafts_its_whole_block():
+    head, depths = HeadSchedule("when asked", "dflash", 15), []
+    for _ in range(20):
+        head.begin(
+            lambda depth: depths.append(depth) or HeadDrafts([[7] * depth], [[0.5] * depth], 1)
+        )
+        head.propose({0: DraftContext(1, 5, 99, None)}, [0])
+        head.adjust({0: Tree.chain(5)})
+        head.end()
+    assert set(depths) == {15}

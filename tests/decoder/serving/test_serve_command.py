@@ -9,9 +9,11 @@ from pathlib import Path
 
 import pytest
 
+from blocks import DFLASH, DSPARK, save_block
 from heads import VECTORS
 from hvd import HVDError
 from hvd.base.settings import DraftSettings
+from hvd.drafters.block.config import read_block_config
 from hvd.drafters.eagle3.config import read_head_config
 from hvd.serving.vllm import settings
 from hvd.serving.vllm.settings import read_settings
@@ -99,6 +101,17 @@ def test_vllm_gets_the_head_with_the_decoders_settings(finished, tmp_path, eithe
     assert read_head_config(folder, DraftSettings()) == ours
     assert read_head_config(served("--head", HEAD), DraftSettings()).rope_theta == 10_000
     assert "both given" in error_of(hvd("serve", "--bundle", bundle, "--head", head, "--no-head"))
+
+
+@pytest.mark.parametrize(("kind", "fields"), [("dflash", DFLASH), ("dspark", DSPARK)])
+def test_a_block_drafter_gets_its_own_method(finished, tmp_path, monkeypatch, kind, fields):
+    block = save_block(tmp_path / "block", fields)
+    drafts = value(printed(finished.bundle, "--head", block), "--speculative-config")
+    assert (drafts["method"], drafts["num_speculative_tokens"]) == (f"hvd_{kind}", 32)
+    theirs, ours = (read_block_config(str(it), DraftSettings()) for it in (drafts["model"], block))
+    assert theirs == ours
+    monkeypatch.setattr(settings, "version", lambda name: "0.33.0")
+    assert "needs vLLM 0.35" in error_of(hvd("serve", "--bundle", finished.bundle, "--head", block))
 
 
 def without_cache(bundle):

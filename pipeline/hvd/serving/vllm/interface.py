@@ -6,6 +6,8 @@ from typing import Any
 from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu.spec_decode.dflash.speculator import DFlashSpeculator
+from vllm.v1.worker.gpu.spec_decode.dspark.speculator import DSparkSpeculator
 from vllm.v1.worker.gpu.spec_decode.eagle.speculator import EagleSpeculator
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
@@ -19,7 +21,13 @@ _ATTRIBUTES = {
         "req_ids num_reqs idx_mapping cu_num_logits num_scheduled_tokens num_draft_tokens_per_req"
     ),
 }
-_OF_HEAD = {EagleSpeculator: "compute_draft_logits _configure_decode_metadata_update"}
+_OF_HEAD = {
+    "eagle3": {EagleSpeculator: "compute_draft_logits _configure_decode_metadata_update"},
+    "dflash": {DFlashSpeculator: "compute_draft_logits"},
+    "dspark": {
+        DSparkSpeculator: "_sample_logits _confidence _try_enable_sharded_sequential_sampling"
+    },
+}
 _OF_STATES = "all_token_ids total_len draft_tokens max_model_len vocab_size num_speculative_steps"
 _PARAMETERS = {
     "propose": "input_batch num_sampled dummy_run num_speculative_tokens",
@@ -27,9 +35,9 @@ _PARAMETERS = {
 }
 
 
-def check_interface(states: Any, has_head: bool) -> None:
+def check_interface(states: Any, kind: str | None) -> None:
     missing = [f"RequestState.{name}" for name in _OF_STATES.split() if not hasattr(states, name)]
-    for owner, names in (_ATTRIBUTES | (_OF_HEAD if has_head else {})).items():
+    for owner, names in (_ATTRIBUTES | (_OF_HEAD[kind] if kind else {})).items():
         present = [*dir(owner), *getattr(owner, "__dataclass_fields__", ())]
         missing += [f"{owner.__name__}.{name}" for name in names.split() if name not in present]
     require(missing)

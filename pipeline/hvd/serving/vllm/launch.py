@@ -13,7 +13,7 @@ from hvd.base.constants import SERVED_DRAFT_TOKENS
 from hvd.base.errors import HVDError
 from hvd.bundle.predictor import Predictor
 from hvd.serving.settings import ServingSettings
-from hvd.serving.vllm.head_folder import served_head
+from hvd.serving.vllm.head_folder import ServedHead, served_head
 from hvd.serving.vllm.plugin import COUNTERS, NAME, WITH_HEAD
 from hvd.serving.vllm.settings import CONFIG_KEY, check_vllm, needs_own_worker
 from hvd.targets.loading import load_config, load_tokenizer
@@ -87,8 +87,9 @@ def plan_launch(
     settings.check(
         predictor, load_config(model).get_text_config().vocab_size if model else target.vocab_size
     )
+    served = None
     if uses_head and (head or predictor.bundle.manifest.drafter.model):
-        head = served_head(predictor, head, load_config(name, revision))
+        served = served_head(predictor, head, load_config(name, revision))
     ours = settings.model_dump(exclude_defaults=True)
     ours["bundle"] = str(predictor.bundle.folder.absolute())
     if settings.cache:
@@ -104,19 +105,21 @@ def plan_launch(
         defaults["--compilation-config"] = json.dumps({"cudagraph_mode": "PIECEWISE"})
     words = [word for pair in defaults.items() if pair[0] not in given for word in pair]
     build = _with_worker if needs_own_worker() else _with_plugin
-    arguments, environment = build(ours, head, draft_tokens, is_adaptive, options)
+    arguments, environment = build(ours, served, draft_tokens, is_adaptive, options)
     unless_set = {name: os.environ.get(name, value) for name, value in _UNLESS_SET.items()}
     return Launch([name, *words, *arguments], environment | unless_set)
 
 
 def _with_plugin(
     settings: dict[str, Any],
-    head: str | None,
+    head: ServedHead | None,
     tokens: int,
     is_adaptive: bool,
     options: Sequence[str],
 ) -> tuple[list[str], dict[str, str]]:
-    drafts: dict[str, Any] = {"method": WITH_HEAD, "model": head} if head else {"method": NAME}
+    drafts: dict[str, Any] = {"method": NAME}
+    if head:
+        drafts = {"method": WITH_HEAD[head.kind], "model": head.folder}
     drafts |= {"num_speculative_tokens": tokens, "speculator_options": settings}
     if is_adaptive:
         drafts["enable_adaptive_verification"] = True
@@ -128,7 +131,7 @@ def _with_plugin(
 
 def _with_worker(
     settings: dict[str, Any],
-    head: str | None,
+    head: ServedHead | None,
     tokens: int,
     is_adaptive: bool,
     options: Sequence[str],
@@ -136,8 +139,12 @@ def _with_worker(
     if is_adaptive:
         raise HVDError("--adaptive-verification needs vLLM 0.35 or later; upgrade, or remove it.")
     drafts: dict[str, Any] = {"method": "custom_class", "model": NO_HEAD}
+    if head and head.kind != "eagle3":
+        raise HVDError(
+            "A block drafter needs vLLM 0.35 or later; upgrade, or serve with --no-head."
+        )
     if head:
-        drafts = {"method": "eagle3", "model": head, "disable_padded_drafter_batch": True}
+        drafts = {"method": "eagle3", "model": head.folder, "disable_padded_drafter_batch": True}
     options, additional = _without_additional_config(options)
     arguments = [
         *("--worker-cls", WORKER),

@@ -1,10 +1,12 @@
-"""HVD's two speculative methods, as the plug-in interface of vLLM 0.35 describes them."""
+"""HVD's speculative methods, as the plug-in interface of vLLM 0.35 describes them."""
 
 # mypy: allow-subclassing-any
 
 from typing import Any
 
 from vllm.logger import init_logger
+from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
+from vllm.v1.worker.gpu.spec_decode.dspark.config import DSparkSpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.eagle.config import Eagle3SpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
 
@@ -18,6 +20,7 @@ from hvd.serving.vllm.settings import check_bundle, check_vllm, read_settings
 log = init_logger("vllm.hvd")  # vLLM shows only the loggers under its own
 
 _PADDED_DRAFT_TOKENS = 8
+_OTHERS = ", ".join(WITH_HEAD.values())
 
 
 class CacheConfig(SpeculatorConfig):
@@ -32,14 +35,12 @@ class CacheConfig(SpeculatorConfig):
     @classmethod
     def configure(cls, spec: Any) -> None:
         if spec.model not in (None, NAME):
-            raise HVDError(f"The method {NAME} takes no model; use {WITH_HEAD} for a head.")
+            raise HVDError(f"The method {NAME} takes no model; use one of {_OTHERS}.")
         _prepare(spec)
         super().configure(spec)
 
 
-class HeadConfig(Eagle3SpeculatorConfig):
-    speculator_class = "hvd.serving.vllm.speculators.HeadSpeculator"
-    supported_options = Eagle3SpeculatorConfig.supported_options | {"speculator_options"}
+class _WithHead(SpeculatorConfig):
     supports_watermarking = False
 
     @classmethod
@@ -48,12 +49,41 @@ class HeadConfig(Eagle3SpeculatorConfig):
 
     @classmethod
     def configure(cls, spec: Any) -> None:
-        spec.model = served_head(_prepare(spec), spec.model, spec.target_model_config.hf_config)
-        if spec.model is None:
+        head = served_head(_prepare(spec), spec.model, spec.target_model_config.hf_config)
+        if head is None:
             raise HVDError(
-                f"The bundle has no EAGLE3 head; give a model, or use the method {NAME}."
+                "The bundle has no EAGLE3 head or block drafter; "
+                f"give a model, or use the method {NAME}."
             )
+        if head.kind != cls.base_method:
+            raise HVDError(
+                f"The drafter is of another kind; use the method {WITH_HEAD[head.kind]}."
+            )
+        spec.model = head.folder
         super().configure(spec)
+
+
+class HeadConfig(_WithHead, Eagle3SpeculatorConfig):
+    speculator_class = "hvd.serving.vllm.speculators.HeadSpeculator"
+    supported_options = Eagle3SpeculatorConfig.supported_options | {"speculator_options"}
+
+
+class _WithBlock(_WithHead):
+    supported_options = frozenset({"speculator_options"})
+
+    @property
+    def num_query_tokens(self) -> int:
+        """The cache's drafts may be longer than the block that the drafter was trained on."""
+        block_size = self.spec_config.draft_model_config.hf_config.block_size
+        return int(min(super().num_query_tokens, block_size))
+
+
+class DFlashConfig(_WithBlock, DFlashSpeculatorConfig):
+    speculator_class = "hvd.serving.vllm.block_speculators.DFlashAndCache"
+
+
+class DSparkConfig(_WithBlock, DSparkSpeculatorConfig):
+    speculator_class = "hvd.serving.vllm.block_speculators.DSparkAndCache"
 
 
 def _prepare(spec: Any) -> Predictor:

@@ -6,7 +6,7 @@ from functools import cache
 from tempfile import TemporaryDirectory
 
 NAME = "hvd"  # of the entry point, and of the method without a head
-WITH_HEAD = "hvd_eagle3"
+WITH_HEAD = {"eagle3": "hvd_eagle3", "dflash": "hvd_dflash", "dspark": "hvd_dspark"}  # by its kind
 COUNTERS = "HVD_COUNTERS"  # set to 1, the server's /metrics also shows those of its workers
 _FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 
@@ -17,8 +17,13 @@ def register() -> None:
     with suppress(ImportError):  # before 0.34, `hvd serve` brings its own worker
         from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
 
-        register_speculative_method(NAME, "hvd.serving.vllm.methods.CacheConfig")
-        register_speculative_method(WITH_HEAD, "hvd.serving.vllm.methods.HeadConfig")
+        for method, config in {
+            NAME: "CacheConfig",
+            WITH_HEAD["eagle3"]: "HeadConfig",
+            WITH_HEAD["dflash"]: "DFlashConfig",
+            WITH_HEAD["dspark"]: "DSparkConfig",
+        }.items():
+            register_speculative_method(method, f"hvd.serving.vllm.methods.{config}")
 
 
 @cache  # which keeps the folder until the process exits

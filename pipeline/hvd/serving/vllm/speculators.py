@@ -26,13 +26,16 @@ from hvd.serving.warm_up import compile_kernels
 _PROPOSE = inspect.signature(BaseSpeculator.propose)
 
 
-class _Drafting:
-    """What both speculators do. Only the first worker plans, since plans depend on timing."""
+class Drafting:
+    """What all our speculators do. Only the first worker plans, since plans depend on timing."""
 
     reader: BatchReader | None = None
 
-    def _set_up(self, config: Any, device: torch.device, states: Any, has_head: bool) -> None:
-        check_interface(states, has_head)
+    def _set_up(
+        self, config: Any, device: torch.device, states: Any, kind: str | None, block: int = 0
+    ) -> None:
+        """`kind` is the head's, and `block` how many tokens it drafts at once."""
+        check_interface(states, kind)
         spec, parallel = config.speculative_config, config.parallel_config
         if parallel.distributed_executor_backend == "external_launcher":
             raise HVDError("HVD needs one scheduler; use another --distributed-executor-backend.")
@@ -55,7 +58,7 @@ class _Drafting:
             log.warning("HVD: vLLM will stop before the cache is saved; add --shutdown-timeout 60.")
         compile_kernels(settings, vocabulary)
         is_alone = parallel.tensor_parallel_size == parallel.data_parallel_size == 1
-        head = HeadSchedule("ahead" if is_alone else "lockstep") if has_head else None
+        head = HeadSchedule("ahead" if is_alone else "lockstep", kind, block) if kind else None
         proposer = Proposer(settings, vocabulary, spec.num_speculative_tokens, head, pads=pads)
         # vLLM's metrics leave out -1, but padding that may reach the model must be a real token.
         self.reader = BatchReader(proposer, states, padding=-1 if self._cuts_drafts else 0)
@@ -120,9 +123,9 @@ class _Drafting:
         return None
 
 
-class CacheSpeculator(_Drafting, BaseSpeculator):
+class CacheSpeculator(Drafting, BaseSpeculator):
     def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
-        self._set_up(vllm_config, device, req_states, has_head=False)
+        self._set_up(vllm_config, device, req_states, kind=None)
 
     def init_cudagraph_manager(self, cudagraph_mode: Any) -> None:
         """It drafts on the host."""
@@ -131,12 +134,12 @@ class CacheSpeculator(_Drafting, BaseSpeculator):
         """It drafts on the host."""
 
 
-class HeadSpeculator(_Drafting, EagleSpeculator):
+class HeadSpeculator(Drafting, EagleSpeculator):
     """Only for a subclass does vLLM load its EAGLE3 head, and keep the head's keys and values."""
 
     def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
         EagleSpeculator.__init__(self, vllm_config, device)
-        self._set_up(vllm_config, device, req_states, has_head=True)
+        self._set_up(vllm_config, device, req_states, kind="eagle3")
         self.use_acceptance_estimator = False  # the chances are ours
         self._probabilities = torch.zeros_like(self.draft_token_confidence_probs)
 
@@ -173,7 +176,7 @@ def _cut(take: Any, reader: BatchReader) -> Any:
 
 def _load_and_attach(runner: Any, *arguments: Any, **options: Any) -> Any:
     loaded = _load_model(runner, *arguments, **options)
-    if isinstance(runner.speculator, _Drafting):
+    if isinstance(runner.speculator, Drafting):
         runner.speculator.attach(runner)
     return loaded
 
