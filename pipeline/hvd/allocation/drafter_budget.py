@@ -30,15 +30,18 @@ class DrafterBudget:
         saving = self.savings[bisect_left(_EXPECTED_TOKENS, expected)]
         if saving >= 0 or self._only_measures:
             return True
-        self._credit += _ALLOWANCE
-        # Every trial has the same price, or the kind that loses least would get them all.
-        price = -min(self.savings)
-        if self._credit < price:
-            return False
-        self._credit -= price
-        return True
+        self._credit = min(self._credit + _ALLOWANCE, self._price)
+        return self._credit == self._price
 
     def book(self, expected: float, saved: float) -> None:
+        """A trial is paid for only here, as a server's head drafts a step after it is asked."""
         kind = bisect_left(_EXPECTED_TOKENS, expected)
+        if self.savings[kind] < 0:
+            self._credit -= self._price
         self._drafts[kind] += self._only_measures or self._drafts[kind] < _MEMORY
         self.savings[kind] += (max(saved, _LEAST_SAVING) - self.savings[kind]) / self._drafts[kind]
+
+    @property
+    def _price(self) -> float:
+        """The same for every trial, or the kind that loses least would get them all."""
+        return -min(self.savings)

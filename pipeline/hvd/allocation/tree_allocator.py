@@ -45,7 +45,7 @@ class TreeAllocator(Policy):
                 cost, per_token = by_size[row], by_size[row][len(trees[row]) - 1] / alone[row]
                 tree = trees[row] = self._grow(contexts[row], cost + spent, guide.offers)
                 saved = sum(tree.chances) * per_token - cost[len(tree) - 1] - spent
-                budgets[row].book(alone[row], saved / cost[0])
+                budgets[row].book(alone[row], float(saved / cost[0]))
         return fit_budget(trees, lengths, costs()) if len(trees) > 1 else trees
 
     def learn(

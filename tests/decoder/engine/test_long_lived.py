@@ -79,7 +79,7 @@ def test_a_bad_cache_file_is_named_and_changes_nothing(tmp_path):
         (whole[:-9], "Cannot read"),
         (safetensors.numpy.save(arrays | {"output_tokens": np.int32([[9]])}, labels), "rank 1"),
         (safetensors.numpy.save(arrays), "not a saved cache"),
-        (safetensors.numpy.save(arrays, labels | {"hvd.format_version": "2"}), "upgrade hvd"),
+        (safetensors.numpy.save(arrays, labels | {"hvd.format_version": "3"}), "upgrade hvd"),
         (safetensors.numpy.save(arrays, labels | {"tokenizer": "other"}), "another tokenizer"),
         (safetensors.numpy.save(arrays | {"output_tokens": np.int32([999])}, labels), "outside"),
     ]:

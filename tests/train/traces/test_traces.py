@@ -130,7 +130,7 @@ def test_a_retired_shard_is_checked_before_it_returns(finished, output):
 
 
 def test_a_newer_shard_is_refused(finished, output):
-    rewrite(next(output.glob("traces/*.parquet")), **{"hvd.format_version": "2"})
+    rewrite(next(output.glob("traces/*.parquet")), **{"hvd.format_version": "3"})
     assert "upgrade hvd" in error_of(hvd_train(finished.config, output, succeeds=False))
 
 
@@ -151,7 +151,7 @@ def test_replay_has_a_row_for_every_token(finished):
 
 def test_sampled_traces_do_not_depend_on_their_batch(finished, output, tmp_path):
     sampled = "traces.temperature=0.7"
-    assert "60 new" in hvd_train(finished.config, output, sampled).stderr
+    assert "60 new" in hvd_train(finished.config, output, sampled, "train.threshold=1").stderr
     other = tmp_path / "other"
     hvd_train(finished.config, other, "--stage", "traces", sampled, "traces.batch_tokens=300")
     ours, theirs, greedy = (

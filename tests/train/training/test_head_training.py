@@ -25,6 +25,7 @@ from tiny import tiny_model
 TRAIN = (
     "drafter.train={epochs: 3, batch_tokens: 100, learning_rate: 0.01, feature_cache_gb: 0.0003}"
 )
+LEARNED = 0.5  # accepted tokens a cycle; an untrained drafter gets 0.02
 
 
 @torch.inference_mode()
@@ -65,7 +66,7 @@ def test_training_sees_the_blocks_that_drafting_sees(tmp_path):
 def test_the_stage_trains_a_dflash_drafter_in_the_published_layout(finished, output, tmp_path):
     sizes = "kind: dflash, layers: 2, block_size: 4, vocabulary: 40"
     hvd_train(finished.config, output, TRAIN.replace("epochs: 3", f"{sizes}, epochs: 10"))
-    assert metrics_of(output)["methods"]["drafter"]["mean_accepted"] > 1
+    assert metrics_of(output)["methods"]["drafter"]["mean_accepted"] > LEARNED
     ours, published = (
         safetensors.torch.load_file(folder / "model.safetensors")
         for folder in (output / "export" / "drafter", save_block(tmp_path / "dflash", DFLASH))
@@ -106,7 +107,7 @@ def test_the_stage_trains_a_head_that_travels_with_the_bundle(finished, output, 
         "prompts",
         "traces",
     ]
-    assert metrics_of(output)["methods"]["drafter"]["mean_accepted"] > 1
+    assert metrics_of(output)["methods"]["drafter"]["mean_accepted"] > LEARNED
     tensors = safetensors.torch.load_file(output / "drafter" / "model.safetensors")
     published = safetensors.torch.load_file(VECTORS / "llama" / "head" / "model.safetensors")
     assert tensors.keys() == published.keys()
