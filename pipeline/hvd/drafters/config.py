@@ -1,9 +1,17 @@
 """What the configs of all drafters that read the target's hidden states have in common."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    PositiveFloat,
+    PositiveInt,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
 
 from hvd.base.errors import HVDError
 from hvd.base.settings import first_problem
@@ -97,8 +105,9 @@ def first_layers(*conventions: tuple[Any, bool]) -> Any:
     """The first ids that are given, as layers' inputs. Each comes with whether it names outputs."""
     for ids, names_outputs in conventions:
         if ids:
-            is_list = isinstance(ids, list) and all(isinstance(number, int) for number in ids)
-            return [number + names_outputs for number in ids] if is_list else ids
+            with suppress(ValidationError):  # the config's own check then names the fault
+                ids = [it + names_outputs for it in TypeAdapter(list[int]).validate_python(ids)]
+            return ids
     return None
 
 

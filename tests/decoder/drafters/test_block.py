@@ -8,6 +8,7 @@ from transformers import MuseGlimmerAssistantConfig, MuseGlimmerAssistantModel
 from blocks import DFLASH, DSPARK, LAYER, MASK, save_block
 from hvd import Decoder, HVDError
 from hvd.base.settings import DraftSettings
+from hvd.drafters.block.config import BlockConfig
 from hvd.drafters.kinds import find_drafter
 from hvd.requests.request import Request
 from hvd.requests.rules import Rules
@@ -162,3 +163,9 @@ def test_an_unusable_drafter_is_named(tmp_path, changes, message):
     (folder / "config.json").write_text(json.dumps(DFLASH | changes))
     with pytest.raises(HVDError, match=message):
         Decoder(tiny_model(), drafter=folder)
+
+
+@pytest.mark.parametrize("ids", [[0, 1], [0.0, 1.0], ["0", "1"]])
+def test_layer_ids_name_outputs_however_they_are_spelled(ids):
+    fields = DFLASH | {"dflash_config": DFLASH["dflash_config"] | {"target_layer_ids": ids}}
+    assert BlockConfig.parse("block", fields, DraftSettings()).target_layers == [1, 2]
