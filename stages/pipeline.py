@@ -17,6 +17,7 @@ from hvd_train.evaluate.write import evaluate_bundle, evaluate_untrained
 from hvd_train.preflight.checks import preflight
 from hvd_train.preflight.dry_run import print_dry_run
 from hvd_train.prompts.preview import print_preview
+from hvd_train.replay.offers import runs_drafter
 from hvd_train.replay.states import write_replay
 from hvd_train.report.other_runs import read_other_runs
 
@@ -45,7 +46,8 @@ def run(config: Config, output: Path, last: str | None, bundle: Path | None) -> 
     preflight(
         config,
         needs_hub_data=last == "prompts" or not (output / "prompts").is_dir(),
-        needs_weights=last not in ("prompts", "replay", "train", "report"),
+        needs_weights=last not in ("prompts", "replay", "train", "report")
+        or (last == "replay" and runs_drafter(config)),
     )
     run_stages(stages[: names.index(last or names[-1]) + 1], config, output, last)
     if last in (None, "evaluate"):

@@ -1,5 +1,6 @@
 """A real engine in this process, where its workings can be seen."""
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -65,7 +66,7 @@ def check_first_draft(llm, decoder, monkeypatch, **schedule):
     engine.step()
     ours = engine._propose([0])[0][0]
     assert ours.tokens == [output[0], *drafted[0].tokens[0]]
-    assert ours.steps[1:].tolist() == pytest.approx(drafted[0].probabilities[0], rel=1e-3)
+    np.testing.assert_allclose(ours.steps[1:], drafted[0].probabilities[0], rtol=1e-3)
 
 
 def exact_run(llm, texts, monkeypatch):

@@ -206,6 +206,7 @@ class Decoder:
         """Replace the cache with one from `save_cache`."""
         runtime = self._runtime
         contents = load_cache(path, runtime.model.vocabulary, runtime.fingerprint)
+        contents = contents.completed_by(runtime.warm)
         self._tenant = Tenant(runtime.cache_settings, contents, self._tenant.learns)
 
     def _prepare(

@@ -1,7 +1,7 @@
 """What a decoder knows before its first request, as a bundle or a saved cache stores it."""
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -37,6 +37,15 @@ class WarmCache:
     @classmethod
     def empty(cls, vocabulary: int) -> Self:
         return cls([], Successors.empty(vocabulary))
+
+    def completed_by(self, bundled: Self) -> Self:
+        """A cache of format 1 has no keys, and knows nothing of the bundle's drafter."""
+        if self.drafter_savings is not None:
+            return self
+        calibration = self.calibration if bundled.calibration is None else bundled.calibration
+        return replace(
+            bundled, outputs=self.outputs, successors=self.successors, calibration=calibration
+        )
 
     def arrays(self) -> dict[str, NDArray[Any]]:
         seen = np.flatnonzero(self.successors.probabilities[:, 0]).astype(np.int32)

@@ -51,7 +51,8 @@ def best_tree(
     root: int, count: int, scores: np.ndarray, tokens: np.ndarray, parents: np.ndarray
 ) -> Tree:
     """In pool order. A tie goes to the earlier node, so that no node is kept without its parent."""
-    scores = np.nan_to_num(np.concatenate([[0.0], scores]), nan=-np.inf)  # a drafter may overflow
+    # A drafter may overflow.
+    scores = np.nan_to_num(np.concatenate([[0.0], scores]), nan=-1e30, neginf=-1e30)
     offers = np.empty(len(scores), OFFER)
     offers[0], offers["token"][1:], offers["parent"][1:] = (root, -1, 1.0), tokens, parents
     offers["step"][1:] = np.exp(scores[1:] - scores[parents])

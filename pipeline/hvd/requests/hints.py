@@ -29,10 +29,7 @@ def prediction_ids(given: Any, chat: Chat | None, vocabulary: int, most: int) ->
     if isinstance(given, str):
         if chat is None:
             raise HVDError("This decoder has no tokenizer; give the prediction as token ids.")
-        # A hint must not fail a request, so what is not Unicode is replaced.
-        return chat.encode(given[: most * _CHARS_PER_TOKEN].encode(errors="replace").decode())[
-            :most
-        ]
+        return known_ids(given[: most * _CHARS_PER_TOKEN], chat, vocabulary)[:most]
     if hasattr(given, "tolist"):
         given = (given[0] if given.ndim == 2 and len(given) == 1 else given).tolist()
     is_list = isinstance(given, Sequence) and not isinstance(given, bytes | bytearray)
@@ -44,6 +41,11 @@ def prediction_ids(given: Any, chat: Chat | None, vocabulary: int, most: int) ->
             "encode it with this model's tokenizer."
         )
     return [int(token) for token in given[:most]]
+
+
+def known_ids(text: str, chat: Chat, vocabulary: int) -> list[int]:
+    """A hint must not fail a request, even with broken Unicode or a token that the model lacks."""
+    return [it for it in chat.encode(text.encode(errors="replace").decode()) if it < vocabulary]
 
 
 def rewritten_results(messages: Sequence[Message]) -> list[str]:
@@ -59,8 +61,9 @@ def rewritten_results(messages: Sequence[Message]) -> list[str]:
         written = [bare, *(bare.replace("\n", start) for start in starts)]
         escaped = (json.dumps(form, ensure_ascii=False)[1:-1] for form in written)
         new = [form for form in dict.fromkeys([bare, *escaped]) if form not in shown]
+        new = [form[: room // len(new) + 1] for form in new]
         forms, room = forms + new, room - sum(map(len, new))
-    return [form.encode(errors="replace").decode() for form in dict.fromkeys(reversed(forms))]
+    return list(dict.fromkeys(reversed(forms)))
 
 
 def _shown_files(messages: Sequence[Message]) -> Iterator[tuple[str, str, bool]]:

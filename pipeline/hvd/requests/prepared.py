@@ -11,7 +11,7 @@ from typing import Any, cast
 from hvd.base.errors import HVDError
 from hvd.cache.suffix_cache import Hints
 from hvd.requests.chat import Chat, Message, TooLong
-from hvd.requests.hints import prediction_ids, rewritten_results
+from hvd.requests.hints import known_ids, prediction_ids, rewritten_results
 from hvd.requests.options import Options
 from hvd.requests.request import Request
 from hvd.requests.results import Piece, Result, result_of
@@ -49,10 +49,8 @@ class PreparedRequest:
             most = min(limit, _MOST_PREDICTED)
             hints = Hints(prediction_ids(options.prediction, chat, vocabulary, most))
         if chat and isinstance(prompt, Sequence) and isinstance(prompt[0], Mapping):
-            passages = map(chat.encode, rewritten_results(cast(Sequence[Message], prompt)))
-            hints = hints._replace(
-                passages=[it for it in passages if max(it, default=0) < vocabulary]
-            )
+            passages = rewritten_results(cast(Sequence[Message], prompt))
+            hints = hints._replace(passages=[known_ids(it, chat, vocabulary) for it in passages])
         self.request = Request(ids, rules, hints=hints)
 
     def result(self) -> Result:

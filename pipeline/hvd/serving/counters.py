@@ -2,7 +2,6 @@
 
 from prometheus_client import Counter, Gauge
 
-from hvd.allocation.calibrator import Calibrator
 from hvd.base.tree import Tree
 
 _LABELS = ("source", "decoding")
@@ -14,11 +13,10 @@ OPEN_REQUESTS = Gauge("hvd_open_requests", "Requests with a state.", multiproces
 
 
 def count_draft(chain: Tree, accepted: int, is_sampled: bool, head: str) -> None:
-    predicted = Calibrator().apply(chain).chances  # uncorrected, or drift would not show
     sources = {node: chain.source_of(node) for node in range(1, len(chain))}
     for source in set(sources.values()):
         nodes = [node for node in sources if sources[node] == source]
         labels = head if source == "drafter" else source, "sampled" if is_sampled else "greedy"
         DRAFTED.labels(*labels).inc(len(nodes))
-        PREDICTED.labels(*labels).inc(sum(predicted[node] for node in nodes))
+        PREDICTED.labels(*labels).inc(sum(chain.chances[node] for node in nodes))
         ACCEPTED.labels(*labels).inc(sum(node <= accepted for node in nodes))

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from hvd.allocation.calibrator import Calibrator
 from hvd.allocation.context import DraftContext
 from hvd.allocation.costs import PassCosts
 from hvd.allocation.step_costs import StepCosts
@@ -55,6 +56,9 @@ class Proposer:
             settings.cache_file,
             bundle.manifest.tokenizer_fingerprint,
         )
+        self._as_shipped = Calibrator()  # it never learns, or drift would not show in the counters
+        if profile := bundle.manifest.drafter_profile:
+            self._as_shipped.weights[:] = profile.calibration
         self._pads = pads
         self._vocabulary = vocabulary
         self._most_drafted = most_drafted
@@ -186,7 +190,7 @@ class Proposer:
         self._policy.learn(context, verified, range(accepted + 1), predictions)
         if len(verified) > 1:
             kind = self._head.kind if self._head else ""
-            counters.count_draft(verified, accepted, row.is_sampled, kind)
+            counters.count_draft(self._as_shipped.apply(verified), accepted, row.is_sampled, kind)
         return context
 
     def _known(self, tokens: Tokens) -> list[int]:

@@ -1,6 +1,7 @@
 """What `hvd serve` tells the proposer, in any server."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -25,9 +26,12 @@ class ServingSettings(Settings):
         return Path(self.cache).expanduser().absolute() if self.cache else None
 
     def first_cache(self, predictor: Predictor, vocabulary: int) -> WarmCache:
+        # The bundle's savings hold for trees at its own decoder's costs.
+        bundled = replace(predictor.bundle.warm_cache(vocabulary), drafter_savings=None)
         if (path := self.cache_file) and path.exists():
-            return load_cache(path, vocabulary, predictor.bundle.manifest.tokenizer_fingerprint)
-        return predictor.bundle.warm_cache(vocabulary)
+            fingerprint = predictor.bundle.manifest.tokenizer_fingerprint
+            return load_cache(path, vocabulary, fingerprint).completed_by(bundled)
+        return bundled
 
     def check(self, predictor: Predictor, vocabulary: int) -> None:
         """Before the model loads, and long before the cache is saved."""

@@ -1,7 +1,7 @@
 """Replays a sample of the traces for the acceptance predictor: a row per candidate token.
 
-It meets them as decoding will: with a warm cache or a cold one, with or without what the target's
-pass tells besides its token, and with or without the offers of a model drafter.
+It meets them as decoding will: with a warm cache or a cold one, with or without the target's
+predictions, its hidden states (which vLLM keeps to itself), and the offers of a model drafter.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -33,7 +33,8 @@ from hvd_train.replay.states import STATES_PER_ROW_GROUP, plan_folds, token_clas
 from hvd_train.replay.warm_cache import warm_cache
 from hvd_train.simulation.cursor import lookups, settled
 
-_COLD_SHARE = 0.5  # of the conversations; the others are met without the target's help instead
+_COLD_SHARE = 0.5  # of the conversations; the others are met without hidden states instead
+_SERVED_SHARE = 0.5  # of those others; the rest lack the predictions too
 
 
 def write_candidates(config: Config, output: Path, folder: Path) -> None:
@@ -70,18 +71,27 @@ def _replay_fold(
     told = read_predictions(output, sample), read_states(output, sample)
     yield from warm.tables(sample, *told)
     yield from cold.tables([trace for trace in sample if _is_cold(trace)], *told)
-    yield from warm.tables([it for it in sample if told[0] and not _is_cold(it)], {}, {})
+    others = [trace for trace in sample if told[0] and not _is_cold(trace)]
+    yield from warm.tables([it for it in others if _is_served(it)], told[0], {})
+    yield from warm.tables([it for it in others if not _is_served(it)], {}, {})
     if offers:
         sample = drafted_sample(config, traces)
         told = read_predictions(output, sample), read_states(output, sample)
         for trace in sample:
             drafts = offers(trace)
-            for replay in (warm, cold) if _is_cold(trace) else (warm,):
-                yield from replay.tables([trace], *told, drafts)
+            yield from warm.tables([trace], *told, drafts)
+            if _is_cold(trace):
+                yield from cold.tables([trace], *told, drafts)
+            else:
+                yield from warm.tables([trace], told[0], {}, drafts)
 
 
 def _is_cold(trace: Trace) -> bool:
     return unit_hash("cold", trace.request.conversation) < _COLD_SHARE
+
+
+def _is_served(trace: Trace) -> bool:
+    return unit_hash("served", trace.request.conversation) < _SERVED_SHARE
 
 
 def _sample(traces: Sequence[Trace], tokens: int) -> list[Trace]:

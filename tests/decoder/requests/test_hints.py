@@ -119,3 +119,17 @@ def test_an_agent_that_writes_patches_gets_its_files_as_lines_of_one():
 def test_only_the_newest_results_are_rewritten():
     messages = [{"role": "tool", "content": f"{n}\n" * 10_000} for n in range(9)]
     assert {form[0] for form in rewritten_results(messages)} == {"6", "7", "8"}
+
+
+def test_a_predicted_token_that_the_model_lacks_is_left_out(model):
+    tokenizer = tiny_tokenizer(extra=[f"<{number}>" for number in range(VOCABULARY)])
+    decoder, lacking = Decoder(model, tokenizer, method="suffix"), f"<{VOCABULARY - 1}>"
+    hints = decoder._prepare(PROMPT, 5, Options(prediction=f"{lacking}cat")).request.hints
+    assert hints.prediction == tokenizer.encode("cat", add_special_tokens=False)
+
+
+def test_one_long_result_keeps_to_the_limit_in_all_its_forms():
+    call = {"function": {"name": "apply_patch", "arguments": "@@\n a\n-b"}}
+    result = "".join(f"{number}\tline\n" for number in range(20_000))
+    messages = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": result}]
+    assert 60_000 < sum(map(len, rewritten_results(messages))) < 66_000

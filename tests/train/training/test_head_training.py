@@ -11,7 +11,10 @@ from heads import VECTORS, drafted, drafter_for, target
 from hvd import Decoder, HVDError, Predictor
 from hvd.allocation.drafter_budget import DrafterBudget
 from hvd.base.tree import Tree
+from hvd.bundle.warm_cache import WarmCache, save_cache
 from hvd.drafters.eagle3.drafter import HeadRows
+from hvd.serving.proposer import Proposer
+from hvd.serving.settings import ServingSettings
 from hvd.targets.interface import Block, Scores
 from hvd.targets.model import Model
 from hvd_train.common.corpus import is_held_out, read_traces
@@ -20,7 +23,7 @@ from hvd_train.training.drafters.eagle3 import HeadTraining, unroll
 from hvd_train.training.drafters.examples import read_examples
 from hvd_train.training.drafters.muon import Muon
 from runs import error_of, flip_bit, fresh_stages, hvd_train, metrics_of, table
-from tiny import tiny_model
+from tiny import VOCABULARY, tiny_model
 
 TRAIN = (
     "drafter.train={epochs: 3, batch_tokens: 100, learning_rate: 0.01, feature_cache_gb: 0.0003}"
@@ -117,9 +120,17 @@ def test_the_stage_trains_a_head_that_travels_with_the_bundle(finished, output, 
     unseen = {trace.request.id for trace in read_traces(output) if is_held_out(trace)}
     assert set() < set(rows.filter(pl.col("drafter_odds") > 0)["id"]) <= unseen
     profile = Predictor.load(output / "export").bundle.manifest.drafter_profile
-    learned = Decoder.from_pretrained(output / "export")._tenant.learned
-    assert learned.drafter_budget.savings == profile.savings != DrafterBudget().savings
-    assert learned.calibration.tolist() == [profile.calibration] * 2
+    decoder = Decoder.from_pretrained(output / "export")
+    upgraded = decoder.fork()
+    save_cache(tmp_path / "old", WarmCache.empty(VOCABULARY), VOCABULARY, None)  # as in format 1
+    upgraded.load_cache(tmp_path / "old")
+    for tenant in (decoder._tenant, upgraded._tenant):
+        assert tenant.learned.drafter_budget.savings == profile.savings != DrafterBudget().savings
+        assert tenant.learned.calibration.tolist() == [profile.calibration] * 2
+        assert len(tenant.states.held.tokens)
+    proposer = Proposer(ServingSettings(bundle=str(output / "export")), VOCABULARY, 8)
+    assert proposer._tenant.learned.drafter_budget.savings == DrafterBudget().savings
+    assert proposer._as_shipped.weights.tolist() == profile.calibration
 
     moved = shutil.move(output / "export", tmp_path / "moved")
     shutil.rmtree(output)
