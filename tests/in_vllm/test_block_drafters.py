@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+import torch
 from transformers import AutoConfig
 
 from blocks import DFLASH, DSPARK, save_block
@@ -26,7 +27,10 @@ def with_block(bundle, kind, tmp_path_factory):
     target = AutoConfig.from_pretrained(Predictor.load(bundle).bundle.manifest.target.model)
     sizes = {"hidden_size": target.hidden_size, "vocab_size": target.vocab_size, "head_dim": 64}
     fields = {"dflash": DFLASH, "dspark": DSPARK}[kind] | sizes | {"num_target_layers": None}
-    drafter = {"model": str(save_block(folder.parent / kind, fields)), "top_k": 1, "depth": BLOCK}
+    # vLLM's CPU kernel normalises the context's keys in all layers with the first one's weights.
+    norms = {f"layers.{it}.self_attn.k_norm.weight": torch.linspace(0.5, 1.5, 64) for it in (0, 1)}
+    block = save_block(folder.parent / kind, fields, **norms)
+    drafter = {"model": str(block), "top_k": 1, "depth": BLOCK}
     edit_manifest(folder, method="hvd_tree", drafter=drafter)
     return folder
 
