@@ -52,7 +52,7 @@ class FinishedRun:
         return replace(simulator, **changes)
 
     def cold_cache(self):
-        """As with export.warm_cache=false: no text, but what validation learnt of the drafter."""
+        """No text. It keeps what validation learnt of the drafter, which was beside the warm cache."""
         cold = WarmCache.empty(self.runtime.model.vocabulary)
         profile = self.predictor.bundle.manifest.drafter_profile
         return profile.applied_to(cold) if profile else cold

@@ -90,7 +90,7 @@ def llama_cpp_peers(run):
 class Arctic:
     """arctic-inference's suffix cache as a drafter for one request at a time."""
 
-    taps = ()
+    taps, reads_predictions = (), False
     SETTINGS = tuple((most, factor) for most in (4, 11, 64) for factor in (1, 2))
 
     def __init__(self, outputs, depth, most=64, factor=1):
@@ -124,7 +124,7 @@ class Arctic:
         tokens = requests[0].tokens
         return {0: Tree.chain(tokens[-1], self.draft(tokens)[: requests[0].room], "cache")}
 
-    def observe(self, row, block, scores, path):
+    def observe(self, row, block, scores, path, predictions):
         pass
 
     def replayed_cost(self, samples, costs, limits):
