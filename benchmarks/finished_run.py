@@ -52,7 +52,7 @@ class FinishedRun:
         return replace(simulator, **changes)
 
     def cold_cache(self):
-        """No text. It keeps what validation learnt of the drafter, which was beside the warm cache."""
+        """No text, but what validation learnt of the drafter beside the warm cache."""
         cold = WarmCache.empty(self.runtime.model.vocabulary)
         profile = self.predictor.bundle.manifest.drafter_profile
         return profile.applied_to(cold) if profile else cold
