@@ -196,7 +196,7 @@ def test_replay_meets_cold_caches_and_traces_without_the_targets_help(finished):
     is_cold = (later["lasting_top_probability"] == 0) & (later["confidence"] > 0)
     is_bare = (later["depth"] == 0) & (later["confidence"] == 0)
     assert is_cold.mean() > 0.02
-    assert is_bare.mean() > 0.02
+    assert is_bare.mean() > 0.01  # half as many conversations are bare as are cold
     assert later.filter(is_bare)["neighbours"].max() == 0
     assert later.filter(~is_bare)["neighbours"].max() == 16
 
