@@ -31,6 +31,9 @@ class PassCosts:
         own = np.interp(tokens, self.tokens, self.costs)
         return own + self.per_context_token * context + self.per_pair * pairs
 
+    def record(self, tokens: int, context: int, pairs: int, seconds: float) -> None:
+        """A pass that has run. Fixed costs learn nothing from it."""
+
     def at(self, context: int, rows: int = 1) -> Floats:
         """A request's share of a pass over `rows` like it, by its number of draft tokens."""
         drafted = np.arange(LARGEST_TREE)

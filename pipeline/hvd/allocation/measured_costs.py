@@ -1,5 +1,6 @@
 """Times the target's pass on this machine, once, and keeps the result."""
 
+import functools
 import json
 import time
 from collections.abc import Mapping, Sequence
@@ -11,12 +12,15 @@ import numpy as np
 import torch
 
 from hvd.allocation.costs import PassCosts
+from hvd.allocation.live_costs import LiveCosts
 from hvd.base.constants import LARGEST_TREE
 from hvd.base.files import SEAL_BYTES, atomic_file, cache_folder, digest, is_sealed, seal
 from hvd.base.machine import describe_machine, free_bytes
 from hvd.base.source_code import code_digest
 from hvd.base.tree import Tree
 from hvd.native.logits import top_tokens
+from hvd.native.processor import this_processor
+from hvd.native.threads import native_threads
 from hvd.targets.interface import Block, Drafts, Session
 from hvd.targets.lean.graphs import spans_up_to
 from hvd.targets.loading import context_limit
@@ -37,9 +41,15 @@ _LEAST_ROUNDS, _MOST_ROUNDS, _ENOUGH_SECONDS = 2, 7, 5.0
 
 
 def pass_costs(model: Model) -> PassCosts:
+    """Costs that real passes prove too high are measured again at the next start."""
     path = _kept_path(model)
-    if is_sealed(path):
-        return PassCosts(**json.loads(path.read_bytes()[:-SEAL_BYTES]))
+    return LiveCosts(_kept_costs(model, path), when_stale=functools.partial(_forget, path))
+
+
+def _kept_costs(model: Model, path: Path) -> PassCosts:
+    with suppress(OSError):  # another process may remove it
+        if is_sealed(path):
+            return PassCosts(**json.loads(path.read_bytes()[:-SEAL_BYTES]))
     costs = measure_costs(model)
     # A read-only home only means measuring again.
     with suppress(OSError), atomic_file(path, shared=True) as partial:
@@ -48,11 +58,16 @@ def pass_costs(model: Model) -> PassCosts:
     return costs
 
 
+def _forget(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()
+
+
 def _kept_path(model: Model) -> Path:
     target, config = model.target, model.config
     conditions = [
-        [describe_machine(target.device), torch.backends.cpu.get_cpu_capability()],
-        [config.to_json_string(), config.name_or_path, str(model.dtype)],
+        [describe_machine(target.device), str(this_processor()), native_threads()],
+        [config.to_json_string(), config.name_or_path, str(model.dtype), model.quantize],
         [config._attn_implementation, type(target).__name__, target.drafts, code_digest(__name__)],
     ]
     return cache_folder() / "costs" / f"{digest(conditions)[:16]}.json"

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from hvd.requests.results import Piece, Result
 
 _BUNDLE = "The export folder of an hvd-train run, or a bundle's hub id."
+_QUANTIZE = "int8 runs a rounded copy of the model, on a CPU."
 _COLOURS = {"cache": typer.colors.GREEN, "drafter": typer.colors.BLUE, "none": None}
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -35,6 +36,7 @@ def generate(
     drafter: Annotated[str | None, typer.Option(help="Replaces the bundle's drafter.")] = None,
     device: str = "auto",
     dtype: Annotated[str | None, typer.Option(help="float32, float16 or bfloat16.")] = None,
+    quantize: Annotated[str | None, typer.Option(help=_QUANTIZE)] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Skip the chat template.")] = False,
     temperature: Annotated[float | None, typer.Option(help="Without it, greedy.")] = None,
     top_p: float | None = None,
@@ -57,7 +59,13 @@ def generate(
         from hvd.api.decoder import Decoder  # torch takes seconds to import
 
         decoder = Decoder.from_pretrained(
-            bundle, model=model, device=device, dtype=dtype, drafter=drafter, method=method
+            bundle,
+            model=model,
+            device=device,
+            dtype=dtype,
+            drafter=drafter,
+            method=method,
+            quantize=quantize,
         )
         pieces = decoder.stream(
             text if raw else [{"role": "user", "content": text}],
@@ -95,6 +103,7 @@ def serve(
     adaptive: Annotated[
         bool, typer.Option("--adaptive-verification", help="Let vLLM cut the drafts on the GPU.")
     ] = False,
+    quantize: Annotated[str | None, typer.Option(hidden=True)] = None,
     print_only: Annotated[
         bool, typer.Option("--print", help="Print the `vllm serve` command, and do not run it.")
     ] = False,
@@ -103,6 +112,8 @@ def serve(
     with command():
         if method not in (None, "hvd", "hvd_tree"):
             raise HVDError(f"A server cannot use the method {method!r}; use hvd_tree or hvd.")
+        if quantize is not None:
+            raise HVDError(f"vLLM cannot run HVD's {quantize}; use its own --quantization.")
         from hvd.serving.settings import ServingSettings
         from hvd.serving.vllm.launch import plan_launch
 
@@ -118,8 +129,9 @@ def serve(
 
 @app.command()
 def inspect(bundle: Annotated[str, typer.Argument(help=_BUNDLE)]) -> None:
-    """Check a bundle's files, and say what it is for, what it was trained on and what it holds."""
+    """Check a bundle's files, and say what it is for, what it holds and how it runs here."""
     with command():
+        from hvd.api.path import describe_path
         from hvd.bundle.card import describe
         from hvd.bundle.predictor import Predictor
 
@@ -127,6 +139,7 @@ def inspect(bundle: Annotated[str, typer.Argument(help=_BUNDLE)]) -> None:
         found.warm_cache(found.manifest.target.vocab_size)
         found.drafter()
         print(describe(found))
+        print(describe_path(found.manifest.target))
 
 
 def _show(pieces: "Generator[Piece, None, Result]", colour: bool) -> "Result":

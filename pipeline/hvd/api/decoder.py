@@ -43,6 +43,8 @@ class Decoder:
             one that won the bundle's validation; hvd if you give a drafter or a threshold.
         threshold: Replaces the tuned threshold of frequency_hybrid or hvd.
         remember: If false, no request leaves anything in the caches, or sees another's.
+        quantize: With int8, it runs a rounded copy of the model, on a CPU. All methods then give
+            that copy's output.
     """
 
     def __init__(
@@ -55,6 +57,7 @@ class Decoder:
         method: str | None = None,
         threshold: float | None = None,
         remember: bool = True,
+        quantize: str | None = None,
     ) -> None:
         if predictor is not None and not isinstance(predictor, Predictor):
             raise HVDError("predictor is not a Predictor; pass predictor=Predictor.load(DIR).")
@@ -68,7 +71,9 @@ class Decoder:
         if tokenizer is not None:
             self._chat = Chat(tokenizer, manifest.template_options if manifest else None)
         settings = None if drafter is None else DraftSettings(model=str(drafter))
-        self._runtime = load_runtime(Model(model), tokenizer, predictor, settings)
+        self._runtime = load_runtime(
+            Model(model, quantize=quantize), tokenizer, predictor, settings
+        )
         self._runtime.prepare(self._policy)
         self._tenant = self._runtime.new_tenant(remember)
         self._lock = EngineLock()
@@ -87,6 +92,7 @@ class Decoder:
         method: str | None = None,
         threshold: float | None = None,
         remember: bool = True,
+        quantize: str | None = None,
     ) -> Self:
         """Load a bundle and the target that it names, or `model` if the target has moved."""
         predictor = Predictor.load(bundle)
@@ -95,7 +101,7 @@ class Decoder:
         tokenizer = load_tokenizer(name, revision)
         predictor.check_tokens(target.vocab_size, tokenizer)
         return cls(
-            load_model(name, dtype or target.dtype, device, revision),
+            load_model(name, dtype or target.dtype, device, revision, quantize),
             tokenizer,
             predictor=predictor,
             drafter=drafter,

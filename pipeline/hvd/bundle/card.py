@@ -66,9 +66,12 @@ def describe(bundle: Bundle) -> str:
     except ValidationError as error:
         raise bundle.damaged(f"validation.{first_problem(error)}") from error
     revision = f", revision {target.revision}" if target.revision else ""
+    rounded = "; its traces are from int8" * bool(
+        manifest.training.get("target", {}).get("quantize")
+    )
     drafter = manifest.drafter.model or "Token Recycling"
     facts = {
-        "Target": f"{target.model} in {target.dtype}{revision}",
+        "Target": f"{target.model} in {target.dtype}{revision}" + rounded,
         "Trained on": _data(known.data, manifest),
         "Drafter": "its own, in drafter/" if drafter == OWN_HEAD else drafter,
         "Method": f"{manifest.method}; the threshold of hvd is {manifest.threshold:g}",

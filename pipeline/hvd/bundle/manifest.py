@@ -35,6 +35,7 @@ WARM_CACHE = "warm_cache.safetensors"
 OWN_HEAD = "./drafter"  # as `drafter.model`: the head in the bundle's own folder
 # The config keys that `training` may set. A bundle may come from a stranger.
 _REPEATED_KEYS: dict[str, Any] = {
+    "target": {"quantize"},
     "traces": {
         "source": True,
         "max_new_tokens": True,
@@ -109,7 +110,7 @@ class Manifest(Settings):
         target = self.target.model_dump(exclude={"vocab_size"})
         prompts = {"template_options": self.template_options}
         training = self.model_dump(include={"training": _REPEATED_KEYS})["training"]
-        return {**training, "target": target, "prompts": prompts}
+        return {**training, "target": target | training.get("target", {}), "prompts": prompts}
 
 
 class Bundle:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from torch import Tensor
@@ -147,13 +148,18 @@ class DraftModelKind:
 
     def load(self, model: Model, tokenizer: Any) -> DraftModel:
         self.check(model.config, tokenizer)
-        small = Model(
-            load_model(self.name, model.dtype, str(model.target.device)), only_drafts=True
-        )
+        small = Model(self._load_like(model), only_drafts=True)
         if not small.rewinds:
             raise HVDError(f"{self.name} cannot roll back its state; choose another draft model.")
         shared = min(small.vocabulary, small.logit_count, model.vocabulary, model.logit_count)
         return DraftModel(small, shared, self.draft_tokens)
+
+    def _load_like(self, model: Model) -> Any:
+        load = partial(load_model, self.name, model.dtype, str(model.target.device))
+        with suppress(HVDError):  # a model that int8 refuses drafts as it is
+            if model.quantize:
+                return load(quantize=model.quantize)
+        return load()
 
 
 def _share_ordinary_tokens(one: Any, other: Any) -> bool:

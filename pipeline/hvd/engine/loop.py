@@ -16,7 +16,7 @@ from hvd.engine.runtime import Runtime
 from hvd.engine.tenant import Tenant
 from hvd.requests.request import Cycle, Request
 from hvd.targets.handover import Handover
-from hvd.targets.interface import Block, Drafts, Scores, Target
+from hvd.targets.interface import Block, Drafts, Scores, Session, Target
 from hvd.targets.slots import MOST_UNSEEN
 
 _FIRST_OUTPUT_ROOM = 256
@@ -76,8 +76,7 @@ class Engine:
             row: Block(request.tokens[sessions.target.lengths[row] : -1], trees[row])
             for row, request in sorted(self._running.items())
         }
-        scores = sessions.target.verify(blocks)
-        read = read_out(self._running, blocks, scores, self._predicts, self._key_columns)
+        scores, read = self._verify(blocks, sessions.target)
         cycles = {row: self._commit(row, blocks[row], scores[row], read[row]) for row in blocks}
         readouts = {self._running[row]: read[row] for row in blocks}
         self._tenant.cache.rebuild_some(sum(len(cycle.tokens) for cycle in cycles.values()))
@@ -135,6 +134,16 @@ class Engine:
             self._tenant.drafting_seconds = (time.perf_counter() - started) / len(rows)
         self._has_drafted.update(row for row, tree in trees.items() if len(tree) > 1)
         return trees, self._tenant.drafting_seconds
+
+    def _verify(
+        self, blocks: Mapping[int, Block], session: Session
+    ) -> tuple[dict[int, Scores], dict[int, Readout]]:
+        started, scores = time.perf_counter(), session.verify(blocks)
+        read = read_out(self._running, blocks, scores, self._predicts, self._key_columns)
+        if not any(block.unseen for block in blocks.values()):
+            sizes = [session.lengths[row] for row in blocks], [*map(len, blocks.values())]
+            self._runtime.record_pass(*sizes, time.perf_counter() - started)
+        return scores, read
 
     def _commit(self, row: int, block: Block, scores: Scores, read: Readout) -> Cycle:
         sessions = self._sessions

@@ -1,6 +1,6 @@
 """The models that an engine runs. They learn nothing from requests, so tenants share them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -31,6 +31,12 @@ class Runtime:
     @cached_property
     def costs(self) -> PassCosts:
         return pass_costs(self.model)
+
+    def record_pass(self, contexts: Sequence[int], tokens: Sequence[int], seconds: float) -> None:
+        """Each row's context and tokens. No model is timed for this alone."""
+        if "costs" in vars(self):
+            pairs = sum(size * (count - 1) for size, count in zip(contexts, tokens, strict=True))
+            self.costs.record(sum(tokens), sum(contexts), pairs, seconds)
 
     @cached_property
     def fingerprint(self) -> str | None:

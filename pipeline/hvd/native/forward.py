@@ -1,15 +1,38 @@
-"""All layers of one pass. Every thread runs `work`, and they meet after each step."""
+"""One whole pass. Every thread runs `work`, and takes whatever part of a step is left.
+
+A step ends when its parts are done, not when all threads have come, so a thread that the system has
+put aside is not waited for, unless it holds a part.
+"""
 
 import math
 
 from hvd.base.jit import Record, kernel
 from hvd.native.attention import attend, head_memory
-from hvd.native.compact import multiply
+from hvd.native.compact import count_claims, multiply
+from hvd.native.int8_blocks import quantize_inputs
 from hvd.native.job import JOB, LAYER, QUERIES, ROW, TAP
-from hvd.native.vectors import WIDTH, claim, exp, fused, load, record, run, splat, store, total
+from hvd.native.vectors import (
+    WIDTH,
+    claim,
+    exp,
+    fused,
+    load,
+    pause,
+    peek,
+    publish,
+    record,
+    run,
+    splat,
+    store,
+    store_halves,
+    total,
+)
 
 STEPS = 9  # of a layer
 NORM, QKV, ROTATE, ATTEND, OUTPUT, MLP_NORM, GATE_UP, GATE, DOWN = range(STEPS)
+LAST_STEPS = 2  # the final norm and the logits, in the places of a further layer's first two
+COUNTER_WORDS = 16  # a cache line for each step: its claims, and then its finished parts
+_SPINS = 2000  # before a waiting thread offers its processor, perhaps to the one it waits for
 
 
 @kernel
@@ -35,11 +58,11 @@ def _copy(source: int, size: int, result: int) -> None:
 
 
 @kernel
-def _tap(job: Record, layer: int, row: int) -> None:
+def _tap(job: Record, layer: int, row: int, state: int) -> None:
     for tap in range(job.tap_count):
         if record(TAP, job.taps, tap).layer == layer:
             column = (row * job.tap_count + tap) * job.size
-            _copy(job.hidden + row * job.size, job.size, job.tapped + column)
+            _copy(state, job.size, job.tapped + column)
 
 
 @kernel
@@ -57,8 +80,12 @@ def _rotate_and_store(job: Record, layer: int, qk_norm: int, row: int) -> None:
                 store(start + index, low * cos - high * sin)
                 store(start + half + index, high * cos + low * sin)
         if head >= job.heads:
-            memory = head_memory(job, token, layer, head - job.heads)
-            _copy(start, dim, memory + token.slot * dim)
+            slot = head_memory(job, token, layer, head - job.heads) + token.slot * job.stored
+            if job.stored == dim:
+                _copy(start, dim, slot)
+            else:
+                for index in range(0, dim, WIDTH):
+                    store_halves(slot + index // 2, load(start + index))
 
 
 @kernel
@@ -71,42 +98,82 @@ def _gate(job: Record, inner: int, row: int) -> None:
 
 
 @kernel
-def _step(job: Record, number: int, step: int, counter: int, scratch: int) -> None:
-    layer = record(LAYER, job.layers, number)
-    if step in (QKV, OUTPUT):
-        matrix = layer.qkv if step == QKV else layer.output
-        multiply(matrix, job.narrow, job.wide, job.row_count, counter)
-    elif step in (GATE_UP, DOWN):
-        matrix = layer.gate_up if step == GATE_UP else layer.down
-        multiply(matrix, job.narrow, job.wide, job.row_count, counter)
-    elif step == ATTEND:
-        head, part = divmod(claim(counter), job.query_count)
-        while head < job.kv_heads:
-            attend(job, number, head, record(QUERIES, job.queries, part), scratch)
-            head, part = divmod(claim(counter), job.query_count)
+def _hand_on(job: Record, row: int, size: int) -> None:
+    """A row of `job.narrow` is ready for the next matrix."""
+    if job.blocks:
+        quantize_inputs(job.narrow, row * size, size, job.blocks)
+
+
+@kernel
+def _finish_row(job: Record, row: int) -> None:
+    state, node = job.hidden + row * job.size, record(ROW, job.rows, row).node
+    _add_residual(job, row)
+    _normalise(state, job.final_norm, job.size, job.epsilon, state)
+    _tap(job, job.layer_count, row, state)
+    if node >= 0:
+        _copy(state, job.size, job.narrow + node * job.size)
+        _hand_on(job, node, job.size)
+
+
+@kernel
+def _step_row(job: Record, number: int, step: int, row: int) -> None:
+    layer, start = record(LAYER, job.layers, number), row * job.size
+    if number == job.layer_count:
+        _finish_row(job, row)
+    elif step == ROTATE:
+        _rotate_and_store(job, number, layer.qk_norm, row)
+    elif step == GATE:
+        _gate(job, layer.down.depth, row)
+        _hand_on(job, row, layer.down.depth)
     else:
-        row = claim(counter)
-        while row < job.row_count:
-            if step == ROTATE:
-                _rotate_and_store(job, number, layer.qk_norm, row)
-            elif step == GATE:
-                _gate(job, layer.down.depth, row)
-            else:
-                if number or step == MLP_NORM:
-                    _add_residual(job, row)
-                if step == NORM:
-                    _tap(job, number, row)
-                weight = layer.attention_norm if step == NORM else layer.mlp_norm
-                start = row * job.size
-                _normalise(job.hidden + start, weight, job.size, job.epsilon, job.narrow + start)
-            row = claim(counter)
+        if number or step == MLP_NORM:
+            _add_residual(job, row)
+        if step == NORM:
+            _tap(job, number, row, job.hidden + start)
+        weight = layer.attention_norm if step == NORM else layer.mlp_norm
+        _normalise(job.hidden + start, weight, job.size, job.epsilon, job.narrow + start)
+        _hand_on(job, row, job.size)
+
+
+@kernel
+def _step(job: Record, number: int, step: int, counter: int, scratch: int) -> tuple[int, int]:
+    """Returns the parts that this thread has done, and how many the step has."""
+    layer, inputs = record(LAYER, job.layers, number), job.blocks or job.narrow
+    if step in (QKV, OUTPUT, GATE_UP, DOWN):
+        rows, outputs = job.row_count, job.wide
+        if number == job.layer_count:
+            matrix, rows, outputs = job.head, job.node_count, job.logits
+        elif step in (QKV, OUTPUT):
+            matrix = layer.qkv if step == QKV else layer.output
+        else:
+            matrix = layer.gate_up if step == GATE_UP else layer.down
+        return multiply(matrix, inputs, outputs, rows, counter), count_claims(matrix, rows)
+    parts = job.kv_heads * job.query_count if step == ATTEND else job.row_count
+    part, done = claim(counter), 0
+    while part < parts:
+        if step == ATTEND:
+            head, panel = divmod(part, job.query_count)
+            attend(job, number, head, record(QUERIES, job.queries, panel), scratch)
+        else:
+            _step_row(job, number, step, part)
+        part, done = claim(counter), done + 1
+    return done, parts
 
 
 def work(where: int) -> None:
-    """The last hidden state is `job.hidden` plus `job.wide`."""
     job = record(JOB, where, 0)
-    steps = job.layer_count * STEPS
-    scratch = job.scratch + claim(job.counters + steps) * job.scratch_size
+    steps = job.layer_count * STEPS + LAST_STEPS
+    thread = claim(job.counters + steps * COUNTER_WORDS)
+    scratch = job.scratch + thread * job.scratch_size
     for step in range(steps):
-        _step(job, step // STEPS, step % STEPS, job.counters + step, scratch)
-        run(job.barrier)
+        counter = job.counters + step * COUNTER_WORDS
+        done, parts = _step(job, step // STEPS, step % STEPS, counter, scratch)
+        publish(counter + 1, done)
+        if thread and done:  # others that want this processor can have it while it holds no part
+            run(job.give_way)
+        spins = 0
+        while peek(counter + 1) < parts:
+            pause()
+            spins += 1
+            if spins % _SPINS == 0:
+                run(job.give_way)

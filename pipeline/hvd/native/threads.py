@@ -6,21 +6,56 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+import joblib
 import numpy as np
 import torch
 from torch import Tensor
 
 from hvd.base.jit import c_function
-from hvd.native.tiles import AVX2, AVX512
+from hvd.native.processor import this_processor
 
 _PAUSE_SOFT = 1  # OpenMP's omp_pause_soft
+_LEAST_SHARE = 0.6  # of a processor, for a thread to pay
+_LEAST_SECONDS, _LONGEST_REST = 0.002, 1.0
+
+
+def native_lanes() -> int | None:
+    """None where the kernels cannot run."""
+    return this_processor().lanes if _openmp() else None
+
+
+def native_threads() -> int:
+    return min(torch.get_num_threads(), _allowed_processors())
 
 
 @cache
-def native_lanes() -> int | None:
-    """None where the kernels cannot run."""
-    lanes = {"AVX2": AVX2, "AVX512": AVX512}
-    return lanes.get(torch.backends.cpu.get_cpu_capability()) if _openmp() else None
+def _allowed_processors() -> int:
+    """Torch counts the machine's, whatever a container's quota is."""
+    return int(joblib.cpu_count())
+
+
+class ThreadBudget:
+    """Leaves out the threads that the system gives no time to, and now and then tries them again.
+
+    Such a thread does little, and the others wait for it at the end of every pass.
+    """
+
+    def __init__(self) -> None:
+        self._served = 0  # how many threads had a processor in the last short pass
+        self._short_passes = 0  # in a row
+        self._until = 0.0
+
+    def threads(self, now: float) -> int:
+        return min(native_threads(), self._served) if now < self._until else native_threads()
+
+    def record(self, threads: int, now: float, seconds: float, processor_seconds: float) -> None:
+        """Threads spin while they wait, so each uses all the time that it is given."""
+        if now - seconds < self._until or seconds < _LEAST_SECONDS:
+            return
+        self._served = max(1, int(processor_seconds / seconds + 1 - _LEAST_SHARE))
+        self._short_passes = self._short_passes + 1 if self._served < threads else 0
+        if self._short_passes > 1:  # one may be an accident
+            self._until = now + min(_LONGEST_REST, seconds * 2 ** min(self._short_passes, 8))
 
 
 def on_all_threads(work: Callable[[int], None], job: np.ndarray, threads: int) -> None:
@@ -28,9 +63,9 @@ def on_all_threads(work: Callable[[int], None], job: np.ndarray, threads: int) -
     _openmp().GOMP_parallel(c_function(work).address, place(job), threads, 0)
 
 
-def barrier_address() -> int:
-    """Of a C function that returns once all threads have called it."""
-    return ctypes.cast(_openmp().GOMP_barrier, ctypes.c_void_p).value or 0
+def yield_address() -> int:
+    """Of a C function that offers the thread's processor to others."""
+    return ctypes.cast(_openmp().sched_yield, ctypes.c_void_p).value or 0
 
 
 def place(data: Tensor | np.ndarray | None) -> int:

@@ -13,11 +13,11 @@ from llvmlite import ir
 from numba.core import cgutils, types
 
 from hvd.base.jit import kernel
-from hvd.native.vectors import FLOAT, WORD, broadcast, call, instruction, pointer
+from hvd.native.processor import AVX2, AVX512
+from hvd.native.vectors import FLOAT, WORD, broadcast, call, instruction, pointer, prefetch
 
-AVX2, AVX512 = 8, 16  # lanes
-_ROWS = {AVX2: 6, AVX512: 8}  # two sums for each row fill most of the registers
-_AVX2_ROWS, _AVX512_ROWS = _ROWS.values()
+ROWS = {AVX2: 6, AVX512: 8}  # two sums for each row fill most of the registers
+_AVX2_ROWS, _AVX512_ROWS = ROWS.values()
 
 
 class Operands(NamedTuple):
@@ -42,50 +42,75 @@ def _opaque(builder: Any, value: Any) -> Any:
     return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], False)
 
 
-def _emit_tile(builder: Any, packed: bool, lanes: int, rows: int, at: Operands) -> None:
-    floats, words = ir.VectorType(FLOAT, lanes), ir.VectorType(WORD, lanes)
-    number = at.depth.type
+class TileFrame:
+    """Emits what all tiles do: they start two vectors of sums for each row, and store them."""
 
-    def element(place: Any, step: Any, index: Any) -> Any:
+    def __init__(
+        self, builder: Any, lanes: int, rows: int, at: Operands, in_memory: bool = False
+    ) -> None:
+        """Sums `in_memory` leave the registers to others."""
+        self._builder, self._at, self.floats = builder, at, ir.VectorType(FLOAT, lanes)
+        numbers = [at.depth.type(row) for row in range(rows)]
+        sums = cgutils.alloca_once(builder, self.floats, 2 * rows)
+        sums = _opaque(builder, sums) if in_memory else sums
+        self.sums = [
+            [builder.gep(sums, [WORD(2 * row + n)]) for n in (0, 1)] for row in range(rows)
+        ]
+        for row, totals in zip(numbers, self.sums, strict=True):
+            for total, half in zip(
+                totals, self.halves(at.initial, at.initial_step, row), strict=True
+            ):
+                builder.store(builder.load(half, align=4), total)
+        self.starts = [_opaque(builder, self.element(at.inputs, at.row_step, n)) for n in numbers]
+
+    def element(self, place: Any, step: Any, index: Any) -> Any:
+        builder = self._builder
         return builder.gep(pointer(builder, place, FLOAT), [builder.mul(step, index)])
 
-    def halves(first: Any) -> list[Any]:
-        vectors = builder.bitcast(first, floats.as_pointer())
-        return [builder.gep(vectors, [number(half)]) for half in range(2)]
+    def halves(self, place: Any, step: Any, index: Any) -> list[Any]:
+        first = self._builder.bitcast(self.element(place, step, index), self.floats.as_pointer())
+        return [self._builder.gep(first, [WORD(half)]) for half in range(2)]
 
-    sums = [
-        [cgutils.alloca_once_value(builder, builder.load(half, align=4)) for half in initial]
-        for initial in (
-            halves(element(at.initial, at.initial_step, number(r))) for r in range(rows)
-        )
-    ]
-    starts = [_opaque(builder, element(at.inputs, at.row_step, number(row))) for row in range(rows)]
+    def accumulate(self, total: Any, left: Any, right: Any) -> None:
+        builder, name = self._builder, f"llvm.fma.v{self.floats.count}f32"
+        builder.store(call(builder, name, self.floats, left, right, builder.load(total)), total)
+
+    def finish(self) -> None:
+        builder, at = self._builder, self._at
+        for row, totals in enumerate(self.sums):
+            outputs = self.halves(at.outputs, at.output_step, at.depth.type(row))
+            for total, output in zip(totals, outputs, strict=True):
+                builder.store(builder.load(total), output, align=4)
+
+
+def split_bfloat16(builder: Any, words: Any) -> list[Any]:
+    lanes = words.type.count
+    low = builder.shl(words, words.type([16] * lanes))
+    high = builder.and_(words, words.type([-(1 << 16)] * lanes))
+    return [builder.bitcast(half, ir.VectorType(FLOAT, lanes)) for half in (low, high)]
+
+
+def _emit_tile(builder: Any, packed: bool, lanes: int, rows: int, at: Operands) -> None:
+    frame = TileFrame(builder, lanes, rows, at)
     with cgutils.for_range(builder, at.depth) as loop:
-        later = element(at.ahead, at.ahead_step, loop.index)
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), later, WORD(0), WORD(2), WORD(1))  # L2
-        line = halves(element(at.panel, at.panel_step, loop.index))
+        prefetch(builder, frame.element(at.ahead, at.ahead_step, loop.index))
+        line = frame.halves(at.panel, at.panel_step, loop.index)
+        weights = [builder.load(half, align=4) for half in line[: 1 if packed else 2]]
         if packed:
-            both = builder.bitcast(builder.load(line[0], align=4), words)
-            low = builder.shl(both, words([16] * lanes))
-            high = builder.and_(both, words([-(1 << 16)] * lanes))
-            weights = [builder.bitcast(half, floats) for half in (low, high)]
-        else:
-            weights = [builder.load(half, align=4) for half in line]
-        for start, totals in zip(starts, sums, strict=True):
+            weights = split_bfloat16(
+                builder, builder.bitcast(weights[0], ir.VectorType(WORD, lanes))
+            )
+        for start, totals in zip(frame.starts, frame.sums, strict=True):
             value = builder.load(builder.gep(start, [builder.mul(at.depth_step, loop.index)]))
             factor = broadcast(builder, value, lanes)
             for half, total in zip(weights, totals, strict=True):
-                terms = factor, half, builder.load(total)
-                builder.store(call(builder, f"llvm.fma.v{lanes}f32", floats, *terms), total)
-    for row, totals in enumerate(sums):
-        outputs = halves(element(at.outputs, at.output_step, number(row)))
-        for total, output in zip(totals, outputs, strict=True):
-            builder.store(builder.load(total), output, align=4)
+                frame.accumulate(total, factor, half)
+    frame.finish()
 
 
 def _emit_any_tile(packed: bool, builder: Any, lanes: Any, rows: Any, operands: Any) -> None:
     at = Operands(*cgutils.unpack_tuple(builder, operands))
-    for shape in ((width, height) for width in _ROWS for height in range(1, _ROWS[width] + 1)):
+    for shape in ((width, height) for width in ROWS for height in range(1, ROWS[width] + 1)):
         same = (
             builder.icmp_signed("==", x, x.type(y))
             for x, y in zip((lanes, rows), shape, strict=True)
@@ -96,8 +121,8 @@ def _emit_any_tile(packed: bool, builder: Any, lanes: Any, rows: Any, operands: 
             _emit_tile(builder, packed, *shape, at._replace(**steps) if packed else at)
 
 
-_OPERANDS = types.UniTuple(types.int64, len(Operands._fields))
-_TILE = instruction(types.void, types.int64, types.int64, _OPERANDS)
+OPERANDS = types.UniTuple(types.int64, len(Operands._fields))
+_TILE = instruction(types.void, types.int64, types.int64, OPERANDS)
 _packed_tile, _float_tile = (_TILE(partial(_emit_any_tile, packed)) for packed in (True, False))
 
 
@@ -107,29 +132,32 @@ def tile_rows(lanes: int) -> int:
 
 
 @kernel
-def multiply_panel(packed: bool, lanes: int, rows: int, at: Operands) -> None:
-    """Any number of rows, in tiles of even height. They share the fetching of `ahead`."""
-    tiles = -(-rows // tile_rows(lanes))
-    ahead_step = -(-at.ahead_step // tiles)
+def tile_of(at: Operands, rows: int, tile: int, tiles: int) -> tuple[int, tuple[int, ...]]:
+    """Its height and its operands. Tiles are of even height, and share the fetching of `ahead`."""
     height, taller = divmod(rows, tiles)
-    stop = 0
+    first, ahead_step = tile * height + min(tile, taller), -(-at.ahead_step // tiles)
+    return height + (tile < taller), (
+        at.depth,
+        at.inputs + first * at.row_step,
+        at.row_step,
+        at.depth_step,
+        at.panel,
+        at.panel_step,
+        at.initial + first * at.initial_step,
+        at.initial_step,
+        at.outputs + first * at.output_step,
+        at.output_step,
+        at.ahead + tile * ahead_step * at.depth,
+        ahead_step,
+    )
+
+
+@kernel
+def multiply_panel(packed: bool, lanes: int, rows: int, at: Operands) -> None:
+    tiles = -(-rows // tile_rows(lanes))
     for tile in range(tiles):
-        first, stop = stop, stop + height + (tile < taller)
-        operands = (
-            at.depth,
-            at.inputs + first * at.row_step,
-            at.row_step,
-            at.depth_step,
-            at.panel,
-            at.panel_step,
-            at.initial + first * at.initial_step,
-            at.initial_step,
-            at.outputs + first * at.output_step,
-            at.output_step,
-            at.ahead + tile * ahead_step * at.depth,
-            ahead_step,
-        )
+        height, operands = tile_of(at, rows, tile, tiles)
         if packed:
-            _packed_tile(lanes, stop - first, operands)
+            _packed_tile(lanes, height, operands)
         else:
-            _float_tile(lanes, stop - first, operands)
+            _float_tile(lanes, height, operands)

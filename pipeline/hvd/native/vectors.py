@@ -19,6 +19,7 @@ from hvd.base.jit import kernel
 WIDTH = 16
 FLOAT, WORD = ir.FloatType(), ir.IntType(32)
 _FLOATS, _WORDS = ir.VectorType(FLOAT, WIDTH), ir.VectorType(WORD, WIDTH)
+_HALVES = ir.VectorType(ir.HalfType(), WIDTH)
 
 Vector = Any
 
@@ -68,6 +69,10 @@ def broadcast(builder: Any, value: Any, lanes: int) -> Any:
     return builder.shuffle_vector(first, first, ir.VectorType(WORD, lanes)(None))
 
 
+def prefetch(builder: Any, address: Any) -> None:
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, WORD(0), WORD(2), WORD(1))  # to L2
+
+
 @instruction(types.float32, _INT)
 def read(builder: Any, place: Any) -> Any:
     return builder.load(pointer(builder, place, FLOAT))
@@ -86,6 +91,17 @@ def load(builder: Any, place: Any) -> Any:
 @instruction(types.void, _INT, _VECTOR)
 def store(builder: Any, place: Any, vector: Any) -> None:
     builder.store(vector, pointer(builder, place, _FLOATS), align=4)
+
+
+@instruction(_VECTOR, _INT)
+def load_halves(builder: Any, place: Any) -> Any:
+    return builder.fpext(builder.load(pointer(builder, place, _HALVES), align=4), _FLOATS)
+
+
+@instruction(types.void, _INT, _VECTOR)
+def store_halves(builder: Any, place: Any, vector: Any) -> None:
+    """As float16, in half as many places."""
+    builder.store(builder.fptrunc(vector, _HALVES), pointer(builder, place, _HALVES), align=4)
 
 
 def _typed_record(typing: Any, dtype: Any, place: Any, index: Any) -> Any:
@@ -109,6 +125,25 @@ def claim(builder: Any, counter: Any) -> Any:
     """The next number of a counter that threads share."""
     taken = builder.atomic_rmw("add", pointer(builder, counter, WORD), WORD(1), "monotonic")
     return builder.sext(taken, counter.type)
+
+
+@instruction(types.void, _INT, _INT)
+def publish(builder: Any, counter: Any, count: Any) -> None:
+    """Adds to a counter. A thread that `peek`s the sum also sees all that this one has written."""
+    builder.atomic_rmw(
+        "add", pointer(builder, counter, WORD), builder.trunc(count, WORD), "release"
+    )
+
+
+@instruction(_INT, _INT)
+def peek(builder: Any, counter: Any) -> Any:
+    seen = builder.load_atomic(pointer(builder, counter, WORD), "acquire", 4)
+    return builder.sext(seen, counter.type)
+
+
+@instruction(types.void)
+def pause(builder: Any) -> None:
+    call(builder, "llvm.x86.sse2.pause", ir.VoidType())
 
 
 @instruction(types.void, _INT)

@@ -18,16 +18,33 @@ DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.
 
 
 def load_model(
-    name: str, dtype: str | torch.dtype, device: str = "auto", revision: str | None = None
+    name: str,
+    dtype: str | torch.dtype,
+    device: str = "auto",
+    revision: str | None = None,
+    quantize: str | None = None,
 ) -> Any:
+    """A quantised model is float32 in all but its projections, whatever `dtype` is."""
     if isinstance(dtype, str) and dtype not in DTYPES:
         raise HVDError(f"Unknown dtype {dtype!r}; use one of {', '.join(DTYPES)}.")
     place = pick_device(device)
+    if quantize is not None:
+        return _load_quantized(name, revision, quantize, place)
     with loading("model", name):
         model: Any = _model_class(load_config(name, revision)).from_pretrained(
             name, dtype=dtype, revision=revision, trust_remote_code=False
         )
     return model.to(place)
+
+
+def _load_quantized(name: str, revision: str | None, quantize: str, device: torch.device) -> Any:
+    from hvd.targets.lean.int8 import check_quantize  # numba takes time to import
+    from hvd.targets.lean.int8_checkpoint import load_int8
+
+    check_quantize(quantize, device)
+    config = load_config(name, revision)
+    with loading("model", name):
+        return load_int8(empty_model(config), name, revision)
 
 
 def _model_class(config: Any) -> Any:
@@ -79,10 +96,14 @@ def loading(what: str, name: str) -> Iterator[None]:
         ) from error
 
 
-def count_parameters(config: Any) -> int:
+def empty_model(config: Any) -> Any:
+    """Its weights have shapes, and take no memory."""
     with loading("model", config.name_or_path), torch.device("meta"):
-        model = _model_class(config).from_config(config, trust_remote_code=False)
-    return int(model.num_parameters())
+        return _model_class(config).from_config(config, trust_remote_code=False)
+
+
+def count_parameters(config: Any) -> int:
+    return int(empty_model(config).num_parameters())
 
 
 def check_local_weights(name: str) -> None:

@@ -14,6 +14,7 @@ from hvd.base.transfers import to_device
 from hvd.requests.rules import GREEDY, Decoding, Rules, configured_rules
 from hvd.targets.interface import Block, Target
 from hvd.targets.lean.fixed import FixedTarget
+from hvd.targets.lean.int8 import check_quantize, is_int8, quantized_copy
 from hvd.targets.lean.model import is_supported
 from hvd.targets.lean.session import LeanTarget
 from hvd.targets.limits import rotation_switch
@@ -30,7 +31,7 @@ _MOST_NEW_TOKENS = 2**30  # as good as no limit, and lengths still fit the kerne
 class Model:
     """It keeps the stock model alive only where it runs through that model's own forward pass."""
 
-    def __init__(self, stock: Any, only_drafts: bool = False) -> None:
+    def __init__(self, stock: Any, only_drafts: bool = False, quantize: str | None = None) -> None:
         if not isinstance(stock, torch.nn.Module) or not hasattr(stock, "generation_config"):
             raise HVDError(
                 f"Expected a transformers causal language model, not {type(stock).__name__}; "
@@ -39,10 +40,14 @@ class Model:
         loaded: Any = stock
         self.config = loaded.config.get_text_config()
         self._stock, self._generation_config = weakref.ref(loaded), loaded.generation_config
-        self.dtype: torch.dtype = loaded.dtype
-        self.target = target = make_target(loaded, only_drafts)
-        self.embedding: torch.Tensor = loaded.get_input_embeddings().weight.detach()
-        self.vocabulary, self.width = self.embedding.shape
+        if quantize is not None:
+            check_quantize(quantize, loaded.device)
+        running = quantized_copy(loaded) if quantize and not is_int8(loaded) else loaded
+        self.dtype: torch.dtype = running.dtype
+        self.quantize = "int8" if is_int8(running) else None
+        self.target = target = make_target(running, only_drafts)
+        self._embedding: torch.Tensor = loaded.get_input_embeddings().weight.detach()
+        self.vocabulary, self.width = self._embedding.shape
         lean = target.model if isinstance(target, LeanTarget | NativeTarget) else None
         # From final hidden states to logits. A packed copy is shared, and not made twice.
         self.output_layer = lean.output_layer if lean else loaded.get_output_embeddings()
@@ -59,6 +64,11 @@ class Model:
         if (stock := self._stock()) is not None:
             self._generation_config = stock.generation_config
         return self._generation_config
+
+    @cached_property
+    def embedding(self) -> torch.Tensor:
+        """For drafters. An int8 model widens its own only when one asks."""
+        return self._embedding.to(self.dtype) if self.quantize else self._embedding
 
     @cached_property
     def key_taps(self) -> tuple[int, ...]:

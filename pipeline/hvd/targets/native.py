@@ -1,6 +1,8 @@
 """Verification on the lean model as one call of machine code, in float32 whatever its dtype."""
 
+import time
 from collections.abc import Mapping, Sequence
+from itertools import count
 
 import numpy as np
 import torch
@@ -8,12 +10,13 @@ from torch import Tensor
 
 from hvd.native import forward
 from hvd.native.attention import scratch_size
-from hvd.native.compact import CompactLinear
+from hvd.native.compact import INT8, PanelLinear
+from hvd.native.int8_blocks import BLOCK, BLOCK_WORDS
 from hvd.native.job import JOB, LAYER, QUERIES, ROW
-from hvd.native.threads import barrier_address, on_all_threads, place
+from hvd.native.threads import ThreadBudget, on_all_threads, place, yield_address
 from hvd.targets.interface import Block, Drafts, Scores, Session
 from hvd.targets.lean.model import Layer, LeanModel
-from hvd.targets.slots import KeysAndValues, SlotSession, by_row, tree_rows
+from hvd.targets.slots import KeysAndValues, SlotSession, by_row
 
 _ALIGNMENT = 32  # the widest panel, and two vectors for the halves of a rotation
 
@@ -23,7 +26,7 @@ def runs_natively(model: LeanModel) -> bool:
     size, dim = model.embedding.shape[1], model.head_dim
     queries, keys = model.heads * dim, model.kv_heads * dim
     for layer in model.layers:
-        shapes = [m.shape for m in _matrices(layer) if isinstance(m, CompactLinear)]
+        shapes = [m.shape for m in _matrices(layer) if isinstance(m, PanelLinear)]
         inner = shapes[-1][1] if shapes else 0
         wanted = [(queries + 2 * keys, size), (size, queries), (2 * inner, size), (size, inner)]
         if (
@@ -33,6 +36,9 @@ def runs_natively(model: LeanModel) -> bool:
             or (layer.qk_norm is not None and layer.qk_norm.numel() != queries + keys)
         ):
             return False
+    head = model.output_layer
+    if not isinstance(head, PanelLinear) or {head.shape[1:], model.final_norm.shape} != {(size,)}:
+        return False
     is_aligned = not (size % _ALIGNMENT or dim % _ALIGNMENT or queries % keys)
     return is_aligned and bool(model.layers) and 2 * len(model.frequencies) == dim
 
@@ -50,7 +56,7 @@ class NativeTarget:
         ]
         records = [
             (
-                *(m.matrix for m in _matrices(layer) if isinstance(m, CompactLinear)),
+                *(m.matrix for m in _matrices(layer) if isinstance(m, PanelLinear)),
                 *map(place, norms),
             )
             for layer, norms in zip(model.layers, self._norms, strict=True)
@@ -59,6 +65,10 @@ class NativeTarget:
         self._lanes = int(self._layers[0]["qkv"]["lanes"])
         widths = (self._layers[name]["width"].max() for name in ("qkv", "output", "gate_up"))
         self._widest = int(max(widths))
+        assert isinstance(model.output_layer, PanelLinear)
+        self._head, self._final_norm = model.output_layer, model.final_norm.float().contiguous()
+        self._threads = ThreadBudget()
+        self.is_int8 = self._head.kind == INT8
 
     def __deepcopy__(self, copies: object) -> "NativeTarget":
         return self  # it never changes, and a copy's records would point into this one's weights
@@ -67,30 +77,37 @@ class NativeTarget:
         return NativeSession(self, rows, tokens, taps)
 
     def new_memory(self, tokens: int) -> Tensor:
-        model = self.model
-        return _floats(len(model.layers), 2 * model.kv_heads, tokens, model.head_dim)
+        """Beside int8 weights, float32 keys and values would soon be most of what a pass reads."""
+        model, dtype = self.model, torch.float16 if self.is_int8 else torch.float32
+        shape = len(model.layers), 2 * model.kv_heads, tokens, model.head_dim
+        return torch.empty(shape, dtype=dtype, device="cpu")
 
     def run(
         self, blocks: Sequence[tuple[Block, int, Tensor]], taps: Sequence[int]
     ) -> tuple[Tensor, Tensor]:
-        """Each block with its start and memory. Returns the last and the tapped hidden states."""
-        model, threads = self.model, torch.get_num_threads()
+        """Each block with its start and memory. Returns the logits and the tapped hidden states."""
+        model, threads = self.model, self._threads.threads(time.perf_counter())
         rows, queries = self._describe(blocks)
         tokens = torch.tensor([token for block, _, _ in blocks for token in block.tokens])
         positions = [start + depth for block, start, _ in blocks for depth in block.depths]
         angles = torch.tensor(positions, dtype=torch.float32)[:, None] * model.frequencies
         hidden = model.embedding[tokens].float()
         scratch = scratch_size(model.head_dim, self._lanes, int(rows["slot"].max()) + 1)
+        nodes, logit_width = int(rows["node"].max()) + 1, self._head.matrix[3]
+        steps = len(self._layers) * forward.STEPS + forward.LAST_STEPS
         tensors = {
             "hidden": hidden,
             "rotation": torch.cat([angles.cos(), angles.sin()], 1).mul_(model.rotation_scale),
             "narrow": _floats(len(rows) * self._widest),
             "wide": _floats(len(rows) * self._widest),
+            "blocks": _floats(len(rows) * self._widest // BLOCK * BLOCK_WORDS * self.is_int8),
+            "final_norm": self._final_norm,
+            "logits": _floats(nodes, logit_width),
             "taps": torch.tensor(taps, dtype=torch.int64),
             "tapped": _floats(len(rows), len(taps) * hidden.shape[1]),
             "scratch": _floats(threads, scratch),
             "zeros": _floats(_ALIGNMENT).zero_(),
-            "counters": torch.zeros(len(self._layers) * forward.STEPS + 1, dtype=torch.int32),
+            "counters": torch.zeros(steps + 1, forward.COUNTER_WORDS, dtype=torch.int32),
         }
         fields = {name: place(tensor) for name, tensor in tensors.items()} | {
             "layers": place(self._layers),
@@ -105,28 +122,31 @@ class NativeTarget:
             "kv_heads": model.kv_heads,
             "dim": model.head_dim,
             "lanes": self._lanes,
+            "stored": model.head_dim // (1 + self.is_int8),
+            "head": self._head.matrix,
+            "node_count": nodes,
             "epsilon": model.epsilon,
             "scratch_size": scratch,
-            "barrier": barrier_address(),
+            "give_way": yield_address(),
         }
         job = np.array(tuple(fields[name] for name in JOB.names or ()), JOB)
+        started, used = time.perf_counter(), time.process_time()
         on_all_threads(forward.work, job, threads)
-        hidden.add_(tensors["wide"][: hidden.numel()].view_as(hidden))
-        for number, layer in enumerate(taps):
-            if layer == len(self._layers):
-                tensors["tapped"].chunk(len(taps), 1)[number][:] = model.final_state(hidden)
-        return hidden, tensors["tapped"]
+        now = time.perf_counter()
+        self._threads.record(threads, now, now - started, time.process_time() - used)
+        return tensors["logits"][:, : self._head.shape[0]], tensors["tapped"]
 
     def _describe(self, blocks: Sequence[tuple[Block, int, Tensor]]) -> tuple[np.ndarray, ...]:
         group, panel = self.model.heads // self.model.kv_heads, 2 * self._lanes
         rows: list[tuple[int, ...]] = []
-        queries = []
+        queries, nodes = [], count()
         for block, start, memory in blocks:
             first, unseen = len(rows), len(block.unseen)
             parents = [0] * unseen + [first + unseen + parent for parent in block.tree.parents]
             where = place(memory), memory.shape[2]
             for index, parent in enumerate(parents):
-                rows.append((*where, start + index, start + min(index, unseen) + 1, parent))
+                node = next(nodes) if index >= unseen else -1
+                rows.append((*where, start + index, start + min(index, unseen) + 1, parent, node))
             for query in range(first * group, len(rows) * group, panel):
                 queries.append((query, min(panel, len(rows) * group - query)))
         return np.array(rows, ROW), np.array(queries, QUERIES)
@@ -157,11 +177,10 @@ class NativeSession(SlotSession):
 
     def _score(self, blocks: Mapping[int, Block]) -> dict[int, Scores]:
         model = self._target.model
-        hidden, tapped = self._target.run(
+        logits, tapped = self._target.run(
             [(each, self.lengths[row], self._room(row, len(each))) for row, each in blocks.items()],
             self._taps,
         )
-        logits = model.logits(tree_rows(hidden, blocks))
         return by_row(logits, tapped.to(model.dtype) if self._taps else None, blocks)
 
     def _room(self, row: int, more: int) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 
 from hvd.base.tree import Tree
 from hvd.targets.interface import Block, Drafts, Target
+from hvd.targets.lean.int8 import is_int8
 from hvd.targets.loading import context_limit
 from hvd.targets.stepwise import plain_generate
 from hvd.targets.stock import evaluating
@@ -30,7 +31,10 @@ class Probe(NamedTuple):
         tokens = _varied_tokens(model, _SHORTEST_PROMPT + _STEPS - 1)
         with evaluating(model):
             logits = model(torch.tensor([tokens], device=model.device)).logits[0, -_STEPS:]
-        return cls(tokens, logits, _TOLERANCE.get(model.dtype, 1e-3))
+        # The least difference in an activation may round it to another integer.
+        return cls(
+            tokens, logits, _TOLERANCE.get(torch.bfloat16 if is_int8(model) else model.dtype, 1e-3)
+        )
 
     @classmethod
     def by_generate(cls, model: Any, prompt: int, steps: int) -> Self:

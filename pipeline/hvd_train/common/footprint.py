@@ -1,7 +1,7 @@
 """The memory that a model takes, from its config alone."""
 
 from bisect import bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 GB = 2**30
 STOCK_CHUNK = 1024  # tokens, in a pass of the stock model that checks an output
+_INT8_BYTES = 34 / 32  # a block has a scale
 _USABLE = 0.9  # of the free memory; the rest is for the allocator's gaps and libraries' workspaces
 
 
@@ -29,6 +30,7 @@ class Footprint:
     activations: int  # the most numbers that one layer holds for a token
     group: int  # query heads that share a key
     vocabulary: int
+    is_int8: bool = False
 
     @classmethod
     def of(cls, config: Any, dtype: torch.dtype, parameters: int | None = None) -> Self:
@@ -52,14 +54,20 @@ class Footprint:
 
     @classmethod
     def of_target(cls, target: "TargetConfig") -> Self:
-        return cls.of(load_config(target.model, target.revision), DTYPES[target.dtype])
+        config = load_config(target.model, target.revision)
+        if not target.quantize:
+            return cls.of(config, DTYPES[target.dtype])
+        size = cls.of(config, torch.float32)
+        return replace(size, kv_bytes_per_token=size.kv_bytes_per_token // 2, is_int8=True)
 
     @property
     def weight_bytes(self) -> int:
-        return self.parameters * self.bytes_per_number
+        return int(self.parameters * (_INT8_BYTES if self.is_int8 else self.bytes_per_number))
 
     def model_bytes(self, device: torch.device) -> int:
-        """On a CPU, the packed weights are a second copy."""
+        """On a CPU, the packed weights are a second copy, or in int8 only the embedding is."""
+        if self.is_int8:
+            return self.weight_bytes + self.vocabulary * self.hidden_size * self.bytes_per_number
         return (2 if device.type == "cpu" else 1) * self.weight_bytes
 
     def batch_bytes(self, device: torch.device, rows: int, prompt: int, output: int) -> int:

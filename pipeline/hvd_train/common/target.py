@@ -20,7 +20,7 @@ _MODEL_FILES = ("config.json", "generation_config.json", "*.safetensors", "*.bin
 
 
 def stock_model(target: TargetConfig) -> Any:
-    return load_model(target.model, target.dtype, target.device, target.revision)
+    return load_model(target.model, target.dtype, target.device, target.revision, target.quantize)
 
 
 def target_tokenizer(target: TargetConfig) -> Any:

@@ -86,7 +86,11 @@ class Timer:
         self._policies, target = policies(predictor), config.target
         conditions = [
             predictor.bundle.manifest,
-            [model_identity(target.model, target.revision), target.dtype, machine(target.device)],
+            [
+                model_identity(target.model, target.revision),
+                target.precision,
+                machine(target.device),
+            ],
             config.traces.max_new_tokens,
             code_digest(__name__),
         ]

@@ -81,7 +81,7 @@ def _write_metrics(
         workloads.setdefault(each.trace.request.workload, []).append(each)
     metrics = {
         "format_version": 1,
-        "target": {"model": config.target.model, "dtype": config.target.dtype},
+        "target": {"model": config.target.model, "dtype": config.target.precision},
         "synthetic": any(config.prompts.workloads[name].builtin for name in workloads),
         **conditions,
         **summarise(scored, by_name),

@@ -117,6 +117,7 @@ def _write_untuned(config: Config, output: Path, folder: Path, traces: list[Trac
         drafter=config.drafter.for_model(drafter),
         contains_user_text=config.export.warm_cache,
         training={
+            **({"target": {"quantize": config.target.quantize}} if config.target.quantize else {}),
             "traces": trace_source(config),
             "train": {"threshold": config.train.threshold},
             "export": config.export.model_dump(include={"costs"}),

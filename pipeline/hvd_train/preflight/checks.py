@@ -9,7 +9,8 @@ from hvd.base.errors import HVDError
 from hvd.base.machine import free_bytes, pick_device
 from hvd.base.settings import DraftSettings
 from hvd.drafters.kinds import find_drafter
-from hvd.targets.loading import check_local_weights
+from hvd.targets.lean.int8 import check_model, check_quantize
+from hvd.targets.loading import check_local_weights, empty_model, load_config
 from hvd_train.common.config import Config, TargetConfig
 from hvd_train.common.footprint import GB, Footprint
 from hvd_train.common.target import target_config, target_tokenizer
@@ -83,6 +84,7 @@ def _model_problems(config: Config, needs_weights: bool) -> list[str]:
         problems += _problems(partial(pick_device, target.device))
     if needs_weights and not problems:
         problems += _problems(partial(_check_fit, config))
+        problems += _problems(partial(_check_quantize, target))
         problems += _problems(partial(check_local_weights, target.model))
     if config.traces.source == "model":
         drafters.append(config.drafter)
@@ -99,6 +101,12 @@ def _check_drafter(settings: DraftSettings, target: TargetConfig | None) -> None
         kind.check(target_config(target), target_tokenizer(target))
 
 
+def _check_quantize(target: TargetConfig) -> None:
+    if target.quantize:
+        check_quantize(target.quantize, pick_device(target.device))
+        check_model(empty_model(load_config(target.model, target.revision)))
+
+
 def drafter_bytes(config: Config, target: Footprint) -> int:
     with suppress(HVDError):  # `_check_drafter` names the cause
         return target.bytes_per_number * find_drafter(config.drafter).count_parameters()
@@ -113,7 +121,7 @@ def _check_fit(config: Config) -> None:
     needed += max(size.decoding_bytes(device, prompt, output), size.checking_bytes(prompt + output))
     if needed > (free := free_bytes(device)):
         raise HVDError(
-            f"{target.model} does not fit: in {target.dtype} with {prompt + output} tokens it "
+            f"{target.model} does not fit: in {target.precision} with {prompt + output} tokens it "
             f"needs about {needed / GB:.1f} GB, and {device} has {free / GB:.1f} GB free; use "
             "a larger device, a smaller target.dtype, or fewer tokens."
         )

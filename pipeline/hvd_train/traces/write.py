@@ -45,7 +45,7 @@ def trace_settings(config: Config) -> object:
     how = [traces.max_new_tokens, *([traces.temperature] if traces.temperature else [])]
     if traces.source == "server":
         return ["server", config.served_model, target.revision, *how]
-    return [model_identity(target.model, target.revision), target.dtype, *how]
+    return [model_identity(target.model, target.revision), target.precision, *how]
 
 
 def write_traces(config: Config, output: Path, folder: Path) -> None:

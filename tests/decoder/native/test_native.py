@@ -4,8 +4,8 @@ import torch
 from hvd.base.tree import Tree
 from hvd.native.compact import CompactLinear
 from hvd.native.logits import top_tokens
+from hvd.native.processor import AVX2, AVX512
 from hvd.native.threads import native_lanes
-from hvd.native.tiles import AVX2, AVX512
 from hvd.targets import slots
 from hvd.targets.interface import Block
 from hvd.targets.lean import linear

@@ -4,13 +4,35 @@ from collections.abc import Callable, Sequence
 from functools import cache
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from hvd.native.compact import CompactLinear, fits_bfloat16
+from hvd.native.compact import CompactLinear, Int8Linear
+from hvd.native.processor import this_processor
 from hvd.native.threads import native_lanes
 
 Linear = Callable[[Tensor], Tensor]
+
+
+class Int8Projection(nn.Module):
+    """Stands in a stock model for one of the layers that are `joined`."""
+
+    def __init__(self, joined: Int8Linear, columns: slice) -> None:
+        super().__init__()
+        self.joined, self._columns = joined, columns
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        outputs = self.joined(inputs.flatten(0, -2))[:, self._columns]
+        return outputs.contiguous().view(*inputs.shape[:-1], -1)
+
+
+def why_not_native(dtype: torch.dtype) -> str | None:
+    """Why torch's kernels are left to multiply weights of this type on this CPU, if they are."""
+    if not native_lanes():
+        return "HVD's kernels need AVX2, and a torch with OpenMP"
+    if dtype == torch.bfloat16 and this_processor().has_amx and _can_pack(dtype):
+        return "they multiply bfloat16 with AMX"
+    return "they keep double precision" if dtype == torch.float64 else None
 
 
 def side_by_side(weights: Sequence[Tensor], biases: Sequence[Tensor | None] = ()) -> Linear:
@@ -20,9 +42,7 @@ def side_by_side(weights: Sequence[Tensor], biases: Sequence[Tensor | None] = ()
     bias = torch.cat(present) if present else None
     if weights[0].is_cpu:
         dtype, lanes = weights[0].dtype, native_lanes()
-        # Where oneDNN takes bfloat16, the processor has instructions for it.
-        is_native = dtype == torch.bfloat16 and _can_pack(dtype)
-        if lanes and not is_native and all(map(fits_bfloat16, weights)):
+        if lanes and not why_not_native(dtype):
             return CompactLinear(torch.cat(weights), bias, lanes)
         if _can_pack(dtype):
             return _packed(torch.cat(weights), bias)

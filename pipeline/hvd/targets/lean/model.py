@@ -9,7 +9,7 @@ from torch.nn.functional import embedding, rms_norm
 
 from hvd.targets.lean.attention import attention_over
 from hvd.targets.lean.layers import Rotation, gated_mlp
-from hvd.targets.lean.linear import Linear, side_by_side
+from hvd.targets.lean.linear import Int8Projection, Linear, side_by_side
 from hvd.targets.slots import Inputs
 
 FAMILIES = ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
@@ -39,11 +39,16 @@ def is_supported(model: Any) -> bool:
         config.hidden_act == "silu"
         and config.rope_parameters["rope_type"] in _FIXED_ROTATIONS
         and not _has_window(config)
-        and all(type(module) is nn.Linear for module in projections)
-        and all(type(module.weight) in PLAIN_WEIGHTS for module in projections)
+        and all(map(_is_plain, projections))
         and not any(map(_is_hooked, model.modules()))
         and len({(weight.device, weight.dtype) for weight in model.parameters()}) == 1
     )
+
+
+def _is_plain(projection: Any) -> bool:
+    if type(projection) is nn.Linear:
+        return type(projection.weight) in PLAIN_WEIGHTS
+    return type(projection) is Int8Projection
 
 
 def _has_window(config: Any) -> bool:
@@ -76,7 +81,7 @@ class LeanModel:
         self.rotation_scale = body.rotary_emb.attention_scaling
         self.embedding = body.embed_tokens.weight.detach()
         self.layers = [self._convert(layer) for layer in body.layers]
-        self._norm = body.norm.weight.detach()
+        self.final_norm = body.norm.weight.detach()
         self.output_layer = _joined(model.lm_head)
 
     def _convert(self, layer: Any) -> Layer:
@@ -140,7 +145,7 @@ class LeanModel:
         return hidden, torch.cat([tapped[number] for number in taps], -1) if taps else None
 
     def final_state(self, hidden: Tensor) -> Tensor:
-        return self._normalise(hidden, self._norm.to(hidden.dtype))
+        return self._normalise(hidden, self.final_norm.to(hidden.dtype))
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.output_layer(self.final_state(hidden))
@@ -149,5 +154,7 @@ class LeanModel:
         return rms_norm(hidden, hidden.shape[-1:], weight, self.epsilon)
 
 
-def _joined(*layers: nn.Linear) -> Linear:
+def _joined(*layers: Any) -> Linear:
+    if isinstance(layers[0], Int8Projection):
+        return layers[0].joined
     return side_by_side([layer.weight for layer in layers], [layer.bias for layer in layers])

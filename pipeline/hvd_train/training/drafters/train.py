@@ -95,7 +95,8 @@ def train_drafter(config: Config, output: Path, folder: Path, checkpoint: Path) 
 def _make_module(
     config: Config, settings: HeadTrainingConfig, examples: list[Example]
 ) -> tuple[HeadConfig | BlockConfig, DrafterTraining]:
-    stock = stock_model(config.target)
+    # Gradients need the output layer's own weights.
+    stock = stock_model(config.target.model_copy(update={"quantize": None}))
     model, layers = Model(stock), config.drafter.target_layers
     target, heads = model.config, model.config.num_attention_heads
     ids = draft_vocabulary(examples, model.vocabulary, settings.vocabulary).to(stock.device)

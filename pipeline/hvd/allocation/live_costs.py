@@ -1,0 +1,53 @@
+"""Corrects measured costs by the passes that really run, as the machine may have been busy."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from hvd.allocation.costs import PassCosts
+
+_REMEMBERED, _PASSES_PER_FIT = 256, 8
+_DOUBT = 8  # passes of one size that count as much as the measured shape of the curve
+_STALE = 0.85  # a measured cost is a best time, so few passes should beat it by so much
+
+
+class LiveCosts(PassCosts):
+    """The whole curve follows the recent passes' median, and each size its own passes' too."""
+
+    def __init__(self, measured: PassCosts, when_stale: Callable[[], object]) -> None:
+        super().__init__(**vars(measured))
+        self._measured = self._corrected = measured
+        self._when_stale = when_stale
+        self._passes = deque[tuple[int, float]](maxlen=_REMEMBERED)  # a knot, and a log-ratio
+        self._count = 0
+
+    def of_pass(self, tokens: Any, context: Any = 0, pairs: Any = 0) -> Any:
+        return self._corrected.of_pass(tokens, context, pairs)
+
+    def record(self, tokens: int, context: int, pairs: int, seconds: float) -> None:
+        knot = int(np.abs(np.subtract(self.tokens, tokens)).argmin())
+        self._passes.append(
+            (knot, np.log(seconds / self._measured.of_pass(tokens, context, pairs)))
+        )
+        self._count += 1
+        if self._count % _PASSES_PER_FIT == 0:
+            self._fit()
+
+    def _fit(self) -> None:
+        knots, errors = map(np.array, zip(*self._passes, strict=True))
+        common, (seen, counts) = np.median(errors), np.unique(knots, return_counts=True)
+        own = np.array([np.median(errors[knots == knot]) for knot in seen])
+        shifts = (own - common) * counts / (counts + _DOUBT)
+        tokens, scale = np.array(self.tokens), float(np.exp(common))
+        costs = scale * np.exp(np.interp(tokens, tokens[seen], shifts)) * self.costs
+        # A size that seems too dear is never tried. None costs more than a larger one does, nor
+        # more for each token than a smaller one.
+        costs = tokens * np.minimum.accumulate(costs / tokens)
+        costs = np.minimum.accumulate(costs[::-1])[::-1]
+        self._corrected = PassCosts(
+            self.tokens, costs.tolist(), scale * self.per_context_token, scale * self.per_pair
+        )
+        if ((own < np.log(_STALE)) & (counts > _DOUBT)).any():
+            self._when_stale()

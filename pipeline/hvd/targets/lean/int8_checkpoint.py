@@ -1,0 +1,84 @@
+"""Reads a checkpoint into int8 one tensor at a time, and keeps the packed weights between runs."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import transformers
+from safetensors import safe_open
+from torch import Tensor
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils.hub import cached_file
+
+from hvd.base.errors import HVDError
+from hvd.base.files import atomic_file, cache_folder, digest
+from hvd.base.source_code import code_digest
+from hvd.native.compact import Int8Linear
+from hvd.targets.lean.int8 import quantized_model
+
+
+def load_int8(empty: Any, name: str, revision: str | None) -> Any:
+    files = _weight_files(name, revision)
+    is_tied = "lm_head.weight" not in files and empty.config.tie_word_embeddings
+    stamps = [
+        (str(file), (it := file.stat()).st_size, it.st_mtime_ns, it.st_ctime_ns)
+        for file in sorted({*files.values()})
+    ]
+    # One folder for each model, so that new weights or code replace what is stale.
+    folder = (
+        cache_folder()
+        / "int8"
+        / digest(str(Path(name).resolve()) if Path(name).is_dir() else name)[:16]
+    )
+    fill = partial(_fill, folder, digest([stamps, code_digest(Int8Linear.__module__)]))
+    model = quantized_model(empty, partial(_read, files), is_tied, fill)
+    with suppress(OSError):  # without the file, the model's config has given one
+        model.generation_config = transformers.GenerationConfig.from_pretrained(
+            name, revision=revision or "main"
+        )
+    return model
+
+
+def _weight_files(name: str, revision: str | None) -> dict[str, Path]:
+    """By the names of the tensors."""
+    find = partial(cached_file, name, revision=revision)
+    if single := find(SAFE_WEIGHTS_NAME, _raise_exceptions_for_missing_entries=False):
+        with safe_open(single, "pt") as file:
+            return dict.fromkeys(file.keys(), Path(single))
+    if index := find(SAFE_WEIGHTS_INDEX_NAME, _raise_exceptions_for_missing_entries=False):
+        shards = json.loads(Path(index).read_bytes())["weight_map"]
+        paths = {shard: Path(str(find(shard))) for shard in set(shards.values())}
+        return {key: paths[shard] for key, shard in shards.items()}
+    raise HVDError(f"int8 reads safetensors, and {name} has none; save the model in that format.")
+
+
+def _read(files: dict[str, Path], key: str) -> Tensor:
+    """The file is mapped anew each time, so that what has been read does not stay in memory."""
+    if key not in files:
+        raise ValueError(f"it lacks {key}")
+    with safe_open(files[key], "pt") as file:
+        tensor: Tensor = file.get_tensor(key)
+        return tensor.clone()
+
+
+def _fill(
+    folder: Path, source: str, name: str, layer: Int8Linear, pack: Callable[[], None]
+) -> None:
+    """A file holds the panels, and then a checksum of them and of what they were made from."""
+    path, panels = folder / name, layer.panels.numpy()
+
+    def checksum() -> bytes:
+        hashed = hashlib.sha256(f"{source}{panels.shape}".encode())
+        hashed.update(panels.data)
+        return hashed.digest()
+
+    with suppress(OSError), path.open("rb") as file:
+        if file.readinto(panels.data) == panels.nbytes and file.read() == checksum():
+            return
+    pack()
+    with suppress(OSError), atomic_file(path, shared=True) as part, part.open("wb") as written:
+        written.writelines([panels.data, checksum()])
