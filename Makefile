@@ -7,10 +7,14 @@ BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 export DVC_NO_ANALYTICS := 1
 
-.PHONY: run test test-vllm install
+.PHONY: run race test test-vllm install
 
 run: install
 	$(BIN)/hvd-train --params params.yaml
+
+race: install
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[race]'
+	$(BIN)/python benchmarks/llama_race.py
 
 test: install
 	$(BIN)/ruff check .

@@ -23,6 +23,9 @@ class FinishedRun:
         target = self.predictor.bundle.manifest.target
         self.name, self.revision = (model, None) if model else (target.model, target.revision)
         self.dtype = dtype or target.dtype
+        self.quantize = (
+            None if dtype else self.predictor.bundle.manifest.as_config()["target"].get("quantize")
+        )
         self.temperature = self.predictor.bundle.manifest.training["traces"].get("temperature")
         self.traces = read_traces(folder)
 
@@ -32,7 +35,7 @@ class FinishedRun:
 
     @cached_property
     def stock(self):
-        return load_model(self.name, self.dtype, revision=self.revision)
+        return load_model(self.name, self.dtype, revision=self.revision, quantize=self.quantize)
 
     @cached_property
     def runtime(self):
@@ -63,4 +66,4 @@ class FinishedRun:
         return [pair for pair in found if not workloads or pair[0].request.workload in workloads]
 
     def __str__(self):
-        return f"{self.name}, {self.dtype}, {describe_machine(self.stock.device)}"
+        return f"{self.name}, {self.quantize or self.dtype}, {describe_machine(self.stock.device)}"

@@ -9,7 +9,8 @@ import numpy as np
 from hvd.allocation.costs import PassCosts
 
 _REMEMBERED, _PASSES_PER_FIT = 256, 8
-_DOUBT = 8  # passes of one size that count as much as the measured shape of the curve
+_NOISE = 0.15  # of one pass's time; a size's passes must stray further to change the curve's shape
+_ENOUGH_PASSES = 3  # to know a size
 _STALE = 0.85  # a measured cost is a best time, so few passes should beat it by so much
 
 
@@ -39,15 +40,20 @@ class LiveCosts(PassCosts):
         knots, errors = map(np.array, zip(*self._passes, strict=True))
         common, (seen, counts) = np.median(errors), np.unique(knots, return_counts=True)
         own = np.array([np.median(errors[knots == knot]) for knot in seen])
-        shifts = (own - common) * counts / (counts + _DOUBT)
+        noise = _NOISE / np.sqrt(counts)
+        shifts = own - common - np.clip(own - common, -noise, noise)
         tokens, scale = np.array(self.tokens), float(np.exp(common))
         costs = scale * np.exp(np.interp(tokens, tokens[seen], shifts)) * self.costs
-        # A size that seems too dear is never tried. None costs more than a larger one does, nor
-        # more for each token than a smaller one.
+        # A size that seems too dear would never be tried, so the next one up counts as cheap.
+        widest = seen[counts >= min(_ENOUGH_PASSES, counts.max())][-1]
+        if (untried := widest + 1) < len(tokens):
+            hoped = costs[widest] * (tokens[untried] / tokens[widest]) ** 0.5
+            costs[untried] = min(costs[untried], hoped)
+        # No pass costs more for each token than a smaller one, nor more in all than a larger one.
         costs = tokens * np.minimum.accumulate(costs / tokens)
         costs = np.minimum.accumulate(costs[::-1])[::-1]
         self._corrected = PassCosts(
             self.tokens, costs.tolist(), scale * self.per_context_token, scale * self.per_pair
         )
-        if ((own < np.log(_STALE)) & (counts > _DOUBT)).any():
+        if (own + noise < np.log(_STALE)).any():
             self._when_stale()

@@ -90,14 +90,16 @@ class NativeTarget:
         rows, queries = self._describe(blocks)
         tokens = torch.tensor([token for block, _, _ in blocks for token in block.tokens])
         positions = [start + depth for block, start, _ in blocks for depth in block.depths]
-        angles = torch.tensor(positions, dtype=torch.float32)[:, None] * model.frequencies
-        hidden = model.embedding[tokens].float()
+        # Torch would start its threads for these few numbers, and wait for each.
+        angles = np.array(positions, np.float32)[:, None] * model.frequencies.numpy()
+        rotation = np.hstack([np.cos(angles), np.sin(angles)]) * np.float32(model.rotation_scale)
+        hidden = model.embedding.index_select(0, tokens).float()
         scratch = scratch_size(model.head_dim, self._lanes, int(rows["slot"].max()) + 1)
         nodes, logit_width = int(rows["node"].max()) + 1, self._head.matrix[3]
         steps = len(self._layers) * forward.STEPS + forward.LAST_STEPS
         tensors = {
             "hidden": hidden,
-            "rotation": torch.cat([angles.cos(), angles.sin()], 1).mul_(model.rotation_scale),
+            "rotation": torch.from_numpy(rotation),
             "narrow": _floats(len(rows) * self._widest),
             "wide": _floats(len(rows) * self._widest),
             "blocks": _floats(len(rows) * self._widest // BLOCK * BLOCK_WORDS * self.is_int8),

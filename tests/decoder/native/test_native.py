@@ -58,9 +58,11 @@ def test_rows_of_another_length_never_reach_the_kernel():
 
 def test_weights_are_never_rounded():
     first, second = rounded(16, 8), rounded(16, 8)
-    assert isinstance(side_by_side([first, second]), CompactLinear)
+    short = side_by_side([first, second])
     second[-1, -1] = 1 + 2**-9
-    assert not isinstance(side_by_side([first, second]), CompactLinear)
+    whole = side_by_side([first, second])
+    assert whole.panels.nbytes == 2 * short.panels.nbytes
+    assert torch.equal(whole(torch.eye(8)), torch.cat([first, second]).T)
 
 
 @pytest.mark.parametrize(

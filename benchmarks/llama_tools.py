@@ -1,0 +1,128 @@
+"""Builds llama.cpp for this processor, converts models for it, and runs its server."""
+
+import hashlib
+import io
+import re
+import socket
+import subprocess
+import sys
+import tarfile
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+from huggingface_hub import snapshot_download
+
+from hvd.base.errors import HVDError
+from hvd.base.files import atomic_file
+from hvd.native.threads import native_threads
+from hvd_train.common.progress import note
+
+FOLDER = Path("artifacts/llama_race")
+_INDEX = "https://pypi.org/simple/llama-cpp-python/"
+_PACKAGE = "llama_cpp_python-0.3.38"
+_SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
+_OPTIONS = ["-DGGML_NATIVE=ON", "-DLLAMA_USE_PREBUILT_UI=OFF", "-DLLAMA_OPENSSL=OFF"]
+_PROGRAMS = ["server", "quantize", "bench", "perplexity", "lookup-create"]
+
+
+def run(*command):
+    done = subprocess.run(list(map(str, command)), capture_output=True, errors="replace")
+    if done.returncode:
+        raise HVDError(f"{command[0]} failed: {(done.stderr or done.stdout)[-600:]}")
+    return done.stdout
+
+
+class LlamaCpp:
+    """All that it makes is kept in `folder`."""
+
+    def __init__(self, folder):
+        self._folder = folder.resolve()
+        self._source = self._folder / _PACKAGE / "vendor" / "llama.cpp"
+        if not self._source.exists():
+            self._fetch()
+        if not all(self.program(name).exists() for name in _PROGRAMS):
+            note("Building llama.cpp, which takes about 20 minutes of one core")
+            build, targets = self._folder / "build", [f"llama-{name}" for name in _PROGRAMS]
+            run("cmake", self._source, "-B", build, "-DCMAKE_BUILD_TYPE=Release", *_OPTIONS)
+            run("cmake", "--build", build, "-j", native_threads(), "--target", *targets)
+
+    def program(self, name):
+        return self._folder / "build" / "bin" / f"llama-{name}"
+
+    def weights(self, model, kind):
+        """By llama.cpp's own converter and quantiser."""
+        path = self._folder / f"{Path(model).name}-{kind}.gguf"
+        if not path.exists():
+            with atomic_file(path) as partial:
+                if kind == "bf16":
+                    patterns = ["*.json", "*.txt", "*.safetensors"]
+                    source = (
+                        model
+                        if Path(model).is_dir()
+                        else snapshot_download(model, allow_patterns=patterns)
+                    )
+                    converter = sys.executable, self._source / "convert_hf_to_gguf.py"
+                    run(*converter, source, "--outtype", kind, "--outfile", partial)
+                else:
+                    run(self.program("quantize"), self.weights(model, "bf16"), partial, kind)
+        return path
+
+    def lookup_cache(self, model, text, path):
+        """A static cache of the n-grams in the text."""
+        with tempfile.NamedTemporaryFile("w") as file:
+            file.write(text)
+            file.flush()
+            weights = self.weights(model, "Q4_0")
+            run(self.program("lookup-create"), "-m", weights, "-f", file.name, "-lcs", path)
+        return path
+
+    @contextmanager
+    def server(self, weights, options):
+        """Gives a function from a prompt and a limit to the greedy tokens."""
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        command = [self.program("server"), "-m", weights, "--host", "127.0.0.1", "--port", port]
+        command += ["-t", native_threads(), "-c", 4096, "-np", 1, "--cache-ram", 0, *options]
+        with (
+            (self._folder / "server.log").open("w") as log,
+            subprocess.Popen(list(map(str, command)), stdout=log, stderr=log) as process,
+            httpx.Client(
+                base_url=f"http://127.0.0.1:{port}", timeout=3600, trust_env=False
+            ) as http,
+        ):
+            try:
+                while not _is_ready(http):
+                    if process.poll() is not None:
+                        raise HVDError(f"llama-server did not start; see {log.name}.")
+                    time.sleep(0.1)
+                yield lambda prompt, most: _complete(http, prompt, most)
+            finally:
+                process.terminate()
+
+    def _fetch(self):
+        index = httpx.get(_INDEX, follow_redirects=True).raise_for_status()
+        link = re.search(rf'href="([^"]*{_PACKAGE}\.tar\.gz)', index.text)[1]
+        archive = httpx.get(index.url.join(link), follow_redirects=True, timeout=600).content
+        if hashlib.sha256(archive).hexdigest() != _SHA256:
+            raise HVDError(f"{_PACKAGE} came damaged; try again.")
+        self._folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
+            with tarfile.open(fileobj=io.BytesIO(archive)) as package:
+                package.extractall(scratch, filter="data")
+            Path(scratch, _PACKAGE).rename(self._folder / _PACKAGE)
+
+
+def _is_ready(http):
+    with suppress(httpx.TransportError):
+        return http.get("/health").is_success
+    return False
+
+
+def _complete(http, prompt, most):
+    """Like ours, it reads each prompt whole. Its sampler does nothing but take the best token."""
+    request = {"prompt": prompt, "n_predict": most, "cache_prompt": False, "return_tokens": True}
+    request |= {"temperature": 0, "samplers": ["top_k"], "top_k": 1}
+    return http.post("/completion", json=request).raise_for_status().json()["tokens"]

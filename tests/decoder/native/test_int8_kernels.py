@@ -1,0 +1,147 @@
+import re
+from functools import partial
+
+import numba
+import pytest
+import torch
+from llvmlite import binding, ir
+from scipy.linalg import hadamard
+
+from hvd.native import int8_tiles
+from hvd.native.compact import Int8Linear
+from hvd.native.int8_blocks import BLOCK_WORDS, SCALE, quantize_inputs, quantize_weights
+from hvd.native.processor import Processor
+from hvd.native.threads import native_lanes, place
+from hvd.native.tiles import OPERANDS, ROWS, Operands
+from hvd.native.vectors import instruction
+
+pytestmark = pytest.mark.skipif(not native_lanes(), reason="needs AVX2 and torch's OpenMP")
+
+BASIC, WIDE = {"avx2", "fma", "f16c"}, {"avx512f", "avx512bw", "avx512vl"}
+PROCESSORS = {  # by LLVM's names, with the instruction that each should use
+    "znver3": (BASIC, "vpmaddubsw.*ymm"),
+    "alderlake": (BASIC | {"avxvnni"}, "vpdpbusd.*ymm"),
+    "skylake-avx512": (BASIC | WIDE, "vpmaddubsw.*zmm"),
+    "cascadelake": (BASIC | WIDE | {"avx512vnni"}, "vpdpbusd.*zmm"),
+}
+TURN = torch.tensor(hadamard(32), dtype=torch.float32)
+
+
+def layer_of(weight, bias=None, lanes=None):
+    layer = Int8Linear(weight.shape, bias, lanes or native_lanes())
+    layer.pack([weight])
+    return layer
+
+
+def blocks_of(rows, is_weight=False):
+    words = torch.empty(len(rows), rows.shape[1] // 32, BLOCK_WORDS, dtype=torch.int32)
+    if is_weight:
+        quantize_weights(place(rows), rows.numel(), place(words))
+    else:
+        quantize_inputs(place(rows), 0, rows.numel(), place(words))
+    return words
+
+
+def rounded(rows, is_weight=False):
+    words = blocks_of(rows, is_weight)
+    scales = words.view(torch.float32)[..., SCALE, None].double()
+    return (words[..., :SCALE].view(torch.int8) * scales).flatten(1)
+
+
+def hardest_rows():
+    """Once turned, they fill a block, a half, a pair or one place with numbers of either sign."""
+    places = torch.arange(32)
+    masks = [places >= 0, places % 4 < 2, places % 4 >= 2, places < 2, places < 1, places < 4]
+    turned = torch.stack([sign * mask.float() for mask in masks for sign in (1, -1)])
+    return torch.cat([turned @ TURN, torch.randn(20, 32), torch.zeros(1, 32)]).repeat(1, 2)
+
+
+@pytest.mark.parametrize(("width", "depth"), [(1, 32), (45, 64), (300, 160)])
+def test_it_is_close_to_float32_and_the_same_bits_for_any_number_of_rows(width, depth):
+    torch.manual_seed(0)
+    weight, bias, inputs = torch.randn(width, depth), torch.randn(width), torch.randn(270, depth)
+    layer = layer_of(weight, bias)
+    whole, exact = layer(inputs), inputs @ weight.T + bias
+    assert (whole - exact).norm() < 0.015 * exact.norm()
+    for rows in [*range(20), 96, 97, 129]:
+        assert torch.equal(layer(inputs[:rows]), whole[:rows])
+
+
+def test_no_sum_overflows_or_saturates():
+    torch.manual_seed(0)
+    rows = hardest_rows()
+    exact = rounded(rows) @ rounded(rows, is_weight=True).T / 32
+    torch.testing.assert_close(layer_of(rows)(rows).double(), exact, rtol=1e-6, atol=1e-5)
+
+
+def test_an_outlier_costs_its_neighbours_less_than_in_plain_blocks():
+    torch.manual_seed(0)
+    inputs = torch.randn(50, 32)
+    inputs[:, 3] = 60
+    plain = (inputs * 127 / 60).round() * 60 / 127
+    assert (rounded(inputs) @ TURN.double() / 32 - inputs).norm() < 0.7 * (plain - inputs).norm()
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_an_overflow_spoils_its_own_row_only(value):
+    inputs = torch.randn(3, 64)
+    inputs[1, 40] = value
+    assert layer_of(torch.randn(16, 64))(inputs).isfinite().any(1).tolist() == [True, False, True]
+
+
+@pytest.mark.parametrize("name", PROCESSORS)
+def test_the_tiles_compile_to_each_processors_own_instruction(name):
+    features, expected = PROCESSORS[name]
+    module, number = ir.Module(), ir.IntType(64)
+    kind = ir.FunctionType(ir.VoidType(), [number, ir.ArrayType(number, len(Operands._fields))])
+    function = ir.Function(module, kind, "tile")
+    builder = ir.IRBuilder(function.append_basic_block())
+    int8_tiles.emit_any_tile(builder, *function.args, Processor(frozenset(features)))
+    builder.ret_void()
+    machine = binding.Target.from_default_triple().create_target_machine(cpu=name)
+    assert re.search(expected, machine.emit_assembly(binding.parse_assembly(str(module))))
+
+
+def as_intel_describes(real_call, builder, name, result, *arguments):
+    """In plain vector operations, which any processor can run."""
+    if not name.startswith("llvm.x86"):
+        return real_call(builder, name, result, *arguments)
+    words = ir.VectorType(ir.IntType(32), result.count)
+
+    def products(left, right, group, bits, widen_left):
+        parts = ir.VectorType(ir.IntType(bits), group * result.count)
+        left, right, total = builder.bitcast(left, parts), builder.bitcast(right, parts), words(0)
+        for first in range(group):
+            picks = words(list(range(first, parts.count, group)))
+            ours, theirs = (builder.shuffle_vector(it, it, picks) for it in (left, right))
+            terms = widen_left(ours, words), builder.sext(theirs, words)
+            total = builder.add(total, builder.mul(*terms))
+        return total
+
+    if "vpdpbusd" in name:
+        return builder.add(arguments[0], products(*arguments[1:], 4, 8, builder.zext))
+    if result == words:
+        return products(*arguments, 2, 16, builder.sext)
+    total = products(*arguments, 2, 8, builder.zext)
+    for order, limit in ((">", words(2**15 - 1)), ("<", words(-(2**15)))):
+        total = builder.select(builder.icmp_signed(order, total, limit), limit, total)
+    return builder.trunc(total, result)
+
+
+@pytest.mark.parametrize("name", PROCESSORS)
+def test_every_processor_gets_the_same_bits(name, monkeypatch):
+    processor = Processor(frozenset(PROCESSORS[name][0]))
+    torch.manual_seed(0)
+    rows, lanes = hardest_rows(), processor.lanes
+    weight, inputs = rows[: 2 * lanes].contiguous(), rows[[0, 6, 20]]
+    expected, panel = layer_of(weight)(inputs), layer_of(weight, lanes=lanes).panels
+    monkeypatch.setattr(int8_tiles, "call", partial(as_intel_describes, int8_tiles.call))
+    monkeypatch.setattr(int8_tiles, "_in_order", lambda builder, vector: vector)
+    monkeypatch.setitem(ROWS, lanes, len(inputs))  # fewer tiles to compile
+    emit = partial(int8_tiles.emit_any_tile, processor=processor)
+    tile = instruction(numba.void, numba.int64, OPERANDS)(emit)
+    words, outputs = blocks_of(inputs), torch.zeros(len(inputs), 2 * lanes)
+    sums = place(outputs), 2 * lanes
+    operands = (2, place(words), 2 * BLOCK_WORDS, 1, place(panel), 0, *sums, *sums, 0, 0)
+    numba.njit(lambda *given: tile(given[0], given[1]))(len(inputs), operands)
+    assert torch.equal(outputs, expected)
