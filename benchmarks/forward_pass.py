@@ -15,6 +15,7 @@ from hvd.base.tree import Tree
 from hvd.targets.interface import Block
 from hvd.targets.lean.session import LeanTarget
 from hvd.targets.loading import load_model
+from hvd.targets.model import Model
 from hvd.targets.native import NativeTarget
 from hvd.targets.select import make_target
 from hvd.targets.stock import StockTarget
@@ -38,7 +39,12 @@ def one_pass(session, tokens, _):
 
 @torch.inference_mode()
 def main(
-    model: str, dtype: str = "float32", context: int = 512, rounds: int = 9, with_stock: bool = True
+    model: str,
+    dtype: str = "float32",
+    context: int = 512,
+    rounds: int = 9,
+    with_stock: bool = True,
+    with_int8: bool = False,
 ):
     stock = load_model(model, dtype)
     # As float32 words, because a sum of those waits for memory and not for arithmetic.
@@ -48,6 +54,8 @@ def main(
     targets = {"ours": fastest, "stock": StockTarget(stock)} if with_stock else {"ours": fastest}
     if isinstance(fastest, NativeTarget):
         targets["ours, in torch"] = LeanTarget(fastest.model)
+    if with_int8:
+        targets["ours, int8"] = Model(stock, quantize="int8").target
     for name, target in targets.items():
         session = prefilled(target, context)
         contenders |= {(name, size): partial(one_pass, session, size) for size in SIZES}

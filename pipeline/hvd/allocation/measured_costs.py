@@ -1,4 +1,4 @@
-"""Times the target's pass on this machine, once, and keeps the result."""
+"""Times the target's pass on this machine, and keeps the result."""
 
 import functools
 import json

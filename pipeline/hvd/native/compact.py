@@ -47,14 +47,15 @@ class PanelLinear:
         memory = np.empty(4 * math.prod(size) + _LINE, np.uint8)
         aligned = memory[-memory.ctypes.data % _LINE :][: len(memory) - _LINE]
         self.panels = torch.from_numpy(aligned).view(torch.int32).view(size)
-        self._bias = torch.zeros(size[0] * 2 * lanes, dtype=torch.float32, device="cpu")
+        self.padded_width = size[0] * 2 * lanes
+        self._bias = torch.zeros(self.padded_width, dtype=torch.float32, device="cpu")
         if bias is not None:
             self._bias[: self._width] = bias
 
     @property
     def matrix(self) -> tuple[int, ...]:
         """A MATRIX, valid while this layer lives."""
-        sizes = self._depth, len(self._bias), self.panels.shape[2]
+        sizes = self._depth, self.padded_width, self.panels.shape[2]
         return place(self.panels), place(self._bias), *sizes, self.kind
 
     def __call__(self, inputs: Tensor) -> Tensor:
@@ -66,7 +67,7 @@ class PanelLinear:
         if self.kind == INT8:
             given = floats.new_empty(rows * depth // BLOCK, BLOCK_WORDS)
             quantize_inputs(place(floats), 0, rows * depth, place(given))
-        outputs, counter = floats.new_empty(rows, len(self._bias)), np.zeros(1, np.int32)
+        outputs, counter = floats.new_empty(rows, self.padded_width), np.zeros(1, np.int32)
         job = np.array((self.matrix, place(given), place(outputs), rows, place(counter)), _JOB)
         on_all_threads(_work, job, native_threads())
         return outputs[:, : self._width].to(inputs.dtype).contiguous()

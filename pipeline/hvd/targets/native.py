@@ -95,14 +95,15 @@ class NativeTarget:
         rotation = np.hstack([np.cos(angles), np.sin(angles)]) * np.float32(model.rotation_scale)
         hidden = model.embedding.index_select(0, tokens).float()
         scratch = scratch_size(model.head_dim, self._lanes, int(rows["slot"].max()) + 1)
-        nodes, logit_width = int(rows["node"].max()) + 1, self._head.matrix[3]
+        nodes, logit_width = int(rows["node"].max()) + 1, self._head.padded_width
         steps = len(self._layers) * forward.STEPS + forward.LAST_STEPS
+        words = len(rows) * self._widest // BLOCK * BLOCK_WORDS
+        blocks_of_inputs = _floats(words) if self.is_int8 else None
         tensors = {
             "hidden": hidden,
             "rotation": torch.from_numpy(rotation),
             "narrow": _floats(len(rows) * self._widest),
             "wide": _floats(len(rows) * self._widest),
-            "blocks": _floats(len(rows) * self._widest // BLOCK * BLOCK_WORDS * self.is_int8),
             "final_norm": self._final_norm,
             "logits": _floats(nodes, logit_width),
             "taps": torch.tensor(taps, dtype=torch.int64),
@@ -126,6 +127,7 @@ class NativeTarget:
             "lanes": self._lanes,
             "stored": model.head_dim // (1 + self.is_int8),
             "head": self._head.matrix,
+            "blocks": place(blocks_of_inputs),
             "node_count": nodes,
             "epsilon": model.epsilon,
             "scratch_size": scratch,
