@@ -35,7 +35,8 @@ class FinishedRun:
 
     @cached_property
     def stock(self):
-        return load_model(self.name, self.dtype, revision=self.revision, quantize=self.quantize)
+        device = "cpu" if self.quantize else "auto"
+        return load_model(self.name, self.dtype, device, self.revision, self.quantize)
 
     @cached_property
     def runtime(self):

@@ -120,6 +120,8 @@ def print_divergence(llama, finished, targets, chunks):
     for kind in ("Q8_0", "Q4_0"):
         weights = llama.weights(finished.name, kind)
         tokens, found[kind] = llama_log_probabilities(llama, weights, text, chunks)
+    if first := finished.tokenizer("")["input_ids"][:1]:  # llama.cpp begins each chunk with it
+        tokens = [first + chunk[1:] for chunk in tokens]
     exact, found["int8"] = (log_probabilities(targets[key], tokens) for key in ("float32", "int8"))
     rows = [
         (

@@ -48,14 +48,17 @@ def settings(lookup_cache):
 
     grid = [
         *(("simple", *sizes) for sizes in ((3, 3), (3, 7), (6, 15))),
-        *(("mod", *sizes) for sizes in ((2, 3), (3, 3), (4, 7), (8, 15))),
+        *(("mod", *sizes) for sizes in ((2, 3), (3, 7), (8, 31))),
         ("map-k", 3, 7),
         ("map-k4v", 3, 7),
     ]
+    joined = [*sized("simple", 8, 15)[1][2:], *sized("mod", 3, 3)[1][2:]]
     cached = ["--spec-type", "ngram-cache"]
     return {
         "plain": [],
         **dict(sized(*each) for each in grid),
+        "its default": ["--spec-default"],
+        "ngram-simple 8 15, mod 3 3": ["--spec-type", "ngram-simple,ngram-mod", *joined],
         "ngram-cache": cached,
         "ngram-cache, warm": [*cached, "--lookup-cache-static", lookup_cache],
     }
@@ -98,21 +101,31 @@ def start(stack, llama, run, chosen):
 
 
 def tune(llama, run, kind, options, samples, most, folder):
-    """Each workload's fastest setting on validation prompts, with attention's faster kernel."""
+    """For each workload, the options by name, from the fastest on validation prompts down."""
 
-    def records_of(options):
+    def records_of(options, most):
         with ExitStack() as stack:
             servers = start(stack, llama, run, {name: (kind, it) for name, it in options.items()})
             return race([(*sample, servers) for sample in samples], most, folder / kind)
 
-    kernels = records_of({switch: ["--flash-attn", switch] for switch in ("on", "off")})
+    kernels = records_of({switch: ["--flash-attn", switch] for switch in ("on", "off")}, most // 8)
     attention = ["--flash-attn", max(("on", "off"), key=partial(speed, kernels))]
     options = {name: [*attention, *flags] for name, flags in options.items()}
-    groups = by_workload(records_of(options))
+    groups = {
+        workload: [record for record in some if not has_loop(record)] or some
+        for workload, some in by_workload(records_of(options, most)).items()
+    }
     rows = ([name, *(f"{speed(some, name):.1f}" for some in groups.values())] for name in options)
     print_table([f"{kind}, {' '.join(attention)}: tokens/s on validation", *groups], rows)
-    best = {name: max(options, key=partial(speed, some)) for name, some in groups.items()}
-    return {workload: (name, options[name]) for workload, name in best.items()}, attention
+    return {
+        workload: {it: options[it] for it in sorted(options, key=lambda it: -speed(some, it))}
+        for workload, some in groups.items()
+    }
+
+
+def has_loop(record):
+    """Engines write different text, and a loop flatters any of them."""
+    return any(ends_in_loop(run["tokens"]) for run in record["runs"].values())
 
 
 def by_workload(records):
@@ -122,28 +135,27 @@ def by_workload(records):
     return groups
 
 
-def print_race(records):
-    """Engines write different text, and a loop flatters any of them, so such prompts are apart."""
-    looping = [r for r in records if any(ends_in_loop(it["tokens"]) for it in r["runs"].values())]
-    groups = by_workload(record for record in records if record not in looping)
-    groups |= {"loops, apart": looping} if looping else {}
-    names = list(records[0]["runs"])
-    rows = [["prompts", *map(len, groups.values())]]
-    rows += [[name, *(f"{speed(some, name):.1f}" for some in groups.values())] for name in names]
-    for ours, peer in (
-        (o, f"{kind}, best") for o in ("hvd_tree", "hvd_tree, cold") for kind in KINDS
-    ):
-        ratios = (
-            f"{speed(some, ours) / speed(some, peer):.2f}x; {lead(some, ours, peer)}"
-            for some in groups.values()
+def print_race(workload, records):
+    """Of llama-server's settings, the one that turns out fastest is the one to beat."""
+    fair, names = [it for it in records if not has_loop(it)] or records, list(records[0]["runs"])
+    rows = []
+    for name in names:
+        plain = f"{name[:4]}, plain" if name.startswith(KINDS) else "greedy"
+        same = [
+            it["runs"][name]["tokens"] == it["runs"][plain]["tokens"]
+            for it in records
+            if plain in names
+        ]
+        rows.append(
+            [name, f"{speed(fair, name):.1f}", f"{sum(same)} of {len(same)}" if same else ""]
         )
-        rows.append([f"{ours} over {peer}", *ratios])
-    print_table(["tokens/s", *groups], rows)
-    pairs = [(name, "greedy") for name in ("hvd_tree", "hvd_tree, cold")]
-    for name, plain in [*pairs, *((f"{kind}, best", f"{kind}, plain") for kind in KINDS)]:
-        runs = [record["runs"] for record in records]
-        same = sum(run[name]["tokens"] == run[plain]["tokens"] for run in runs)
-        print(f"{name} gives the output of {plain} on {same} of {len(runs)} prompts.")
+    titles = [f"{workload}: {len(fair)} prompts without loops", "tokens/s", "as without drafts"]
+    print_table(titles, rows)
+    for kind in KINDS:
+        best = max((it for it in names if it.startswith(kind)), key=partial(speed, fair))
+        for ours in ("hvd_tree", "hvd_tree, cold"):
+            overall = speed(fair, ours) / speed(fair, best)
+            print(f"{ours} over {best}: {overall:.2f}x, and by prompt {lead(fair, ours, best)}")
 
 
 def main(
@@ -152,6 +164,8 @@ def main(
     prompts: int = typer.Option(20, help="Held-out ones of each workload."),
     train_prompts: int = 100,
     tuning_prompts: int = 2,
+    finalists: int = typer.Option(2, help="Settings that go on to the held-out prompts."),
+    plain: bool = typer.Option(True, help="Whether llama-server without drafts goes on too."),
     setting: Annotated[list[str] | None, typer.Option(help="Tune among these only.")] = None,
     max_new_tokens: int = 128,
 ):
@@ -179,18 +193,18 @@ def main(
         "hvd_tree, cold": Ours(run, "hvd_tree", cold),
         "hvd_tree": Ours(run, "hvd_tree", run.runtime.warm),
     }
-    records = []
-    for workload in tuned[KINDS[0]][0]:
-        chosen = {}
-        for kind, (best, plain) in tuned.items():
-            print(f"{workload}, {kind}: {best[workload][0]}")
-            chosen |= {f"{kind}, plain": (kind, plain), f"{kind}, best": (kind, best[workload][1])}
+    for workload in tuned[KINDS[0]]:
+        chosen = {
+            f"{kind}, {name}": (kind, flags)
+            for kind in KINDS
+            for place, (name, flags) in enumerate(tuned[kind][workload].items())
+            if place < finalists or (plain and name == "plain")
+        }
         with ExitStack() as stack:
             contenders = start(stack, llama, run, chosen) | ours
             cases = [(*sample, contenders) for sample in run.samples("test", prompts, [workload])]
             key = digest([str(chosen), code_digest("hvd.engine.loop")])[:12]
-            records += race(cases, max_new_tokens, results / key)
-    print_race(records)
+            print_race(workload, race(cases, max_new_tokens, results / key))
 
 
 if __name__ == "__main__":

@@ -85,7 +85,7 @@ class LlamaCpp:
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         command = [self.program("server"), "-m", weights, "--host", "127.0.0.1", "--port", port]
-        command += ["-t", native_threads(), "-c", 4096, "-np", 1, "--cache-ram", 0, *options]
+        command += ["-t", native_threads(), "-c", 2048, "-np", 1, "--cache-ram", 0, *options]
         with (
             (self._folder / "server.log").open("w") as log,
             subprocess.Popen(list(map(str, command)), stdout=log, stderr=log) as process,

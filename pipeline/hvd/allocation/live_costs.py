@@ -22,7 +22,7 @@ class LiveCosts(PassCosts):
         self._measured = self._corrected = measured
         self._when_stale = when_stale
         self._passes = deque[tuple[int, float]](maxlen=_REMEMBERED)  # a knot, and a log-ratio
-        self._count = 0
+        self._count, self._was_stale = 0, False
 
     def of_pass(self, tokens: Any, context: Any = 0, pairs: Any = 0) -> Any:
         return self._corrected.of_pass(tokens, context, pairs)
@@ -55,5 +55,7 @@ class LiveCosts(PassCosts):
         self._corrected = PassCosts(
             self.tokens, costs.tolist(), scale * self.per_context_token, scale * self.per_pair
         )
-        if (own + noise < np.log(_STALE)).any():
+        is_stale = ((own + noise < np.log(_STALE)) & (counts >= _PASSES_PER_FIT)).any()
+        if is_stale and not self._was_stale:  # by now, another process may have measured anew
+            self._was_stale = True
             self._when_stale()

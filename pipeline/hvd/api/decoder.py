@@ -176,6 +176,10 @@ class Decoder:
         drop_in.check(model, input_ids, generation_config, inputs)
         given = input_ids, logits_processor, stopping_criteria, generation_config
         if cause := ours.target.drafts and drop_in.needs_stock_loop(ours, *given, inputs):
+            if ours.quantize:
+                raise HVDError(
+                    f"{cause} needs transformers' own loop, which has no int8; drop one."
+                )
             warnings.warn(f"{cause} runs in transformers' own loop.", stacklevel=2)
         if cause or not ours.target.drafts:
             inputs.pop("tokenizer", None)

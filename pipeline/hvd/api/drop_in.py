@@ -87,6 +87,7 @@ class Call:
             name: [[] for _ in input_ids] for name in wanted if config.return_dict_in_generate
         }
         self.requests = [self._request(row, int(mask[row].sum())) for row in range(len(mask))]
+        self._dtype = model.stock_dtype
         self._cache, self.handover = _callers_cache(config, inputs), None
         if self._cache is not None:
             self.handover = Handover(model.target, self._cache, (~mask).sum(1).tolist())
@@ -106,7 +107,7 @@ class Call:
             self._streamer.end()
         sequences = torch.cat([self._input_ids, self._outputs().to(self._input_ids)], 1)
         if self.handover:
-            self.handover.finish(sequences)
+            self.handover.finish(sequences, self._dtype)
         if not self._config.return_dict_in_generate:
             return sequences
         pad = torch.nn.utils.rnn.pad_sequence

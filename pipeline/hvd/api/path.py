@@ -39,7 +39,9 @@ def _machine(device: torch.device) -> str:
 
 def _pass(model: Any, device: torch.device, dtype: str) -> str:
     if not is_supported(model):
-        return "the model's own, since HVD's is for Llama, Qwen2 and Qwen3 without windows"
+        return (
+            "the model's own, since HVD's is for unquantised Llama, Qwen2 and Qwen3 without windows"
+        )
     if device.type != "cpu":
         return "HVD's, replayed as CUDA graphs"
     if cause := why_not_native(DTYPES.get(dtype, torch.float32)):

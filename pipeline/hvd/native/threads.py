@@ -2,11 +2,13 @@
 
 import ctypes
 import os
+import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import Any
 
-import joblib
 import numpy as np
 import torch
 from torch import Tensor
@@ -14,6 +16,7 @@ from torch import Tensor
 from hvd.base.jit import c_function
 from hvd.native.processor import this_processor
 
+_CGROUP = Path("/sys/fs/cgroup")
 _PAUSE_SOFT = 1  # OpenMP's omp_pause_soft
 _LEAST_SHARE = 0.6  # of a processor, for a thread to pay
 _LEAST_SECONDS, _LONGEST_REST = 0.002, 1.0
@@ -25,13 +28,20 @@ def native_lanes() -> int | None:
 
 
 def native_threads() -> int:
-    return min(torch.get_num_threads(), _allowed_processors())
+    return min(torch.get_num_threads(), _quota(_CGROUP) or sys.maxsize)
 
 
 @cache
-def _allowed_processors() -> int:
-    """Torch counts the machine's, whatever a container's quota is."""
-    return int(joblib.cpu_count())
+def _quota(cgroup: Path) -> int | None:
+    """A container's processors, which torch does not know of.
+
+    Libraries that count them also look at this thread's affinity, which OpenMP may have narrowed.
+    """
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):  # "max" is no number
+            quota, period = (int(it) for n in names for it in (cgroup / n).read_text().split())
+            return max(1, round(quota / period)) if quota > 0 else None
+    return None
 
 
 class ThreadBudget:

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers.cache_utils import DynamicCache
 
 from hvd.targets.interface import Block, Scores, Session, Target
+from hvd.targets.native import NativeSession
 from hvd.targets.slots import SlotSession
 from hvd.targets.stock import PLAIN_LAYERS, StockSession, StockTarget
 
@@ -73,7 +74,7 @@ class Handover:
     def rewind(self, row: int, tokens: int) -> None:
         raise NotImplementedError("a cache that is handed over only grows")
 
-    def finish(self, sequences: Tensor) -> None:
+    def finish(self, sequences: Tensor, dtype: torch.dtype) -> None:
         """Bring the cache up to the last token but one, with what pads a finished row."""
         session = self._session
         if isinstance(session, StockSession):
@@ -91,6 +92,8 @@ class Handover:
             keys, values = (
                 torch.stack([_last(layers[layer][half], new) for layers in rows]) for half in (0, 1)
             )
+            if isinstance(session, NativeSession):  # it keeps them in a type of its own
+                keys, values = keys.to(dtype), values.to(dtype)
             self._cache.update(keys, values, layer)
 
     def _hidden_states(self, tokens: Sequence[int]) -> Tensor:

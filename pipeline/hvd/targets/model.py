@@ -44,6 +44,7 @@ class Model:
             check_quantize(quantize, loaded.device)
         running = quantized_copy(loaded) if quantize and not is_int8(loaded) else loaded
         self.dtype: torch.dtype = running.dtype
+        self.stock_dtype: torch.dtype = loaded.dtype
         self.quantize = "int8" if is_int8(running) else None
         self.target = target = make_target(running, only_drafts)
         self._embedding: torch.Tensor = loaded.get_input_embeddings().weight.detach()

@@ -175,10 +175,6 @@ class NativeSession(SlotSession):
     def _reserve(self, row: int, tokens: int, like: KeysAndValues) -> None:
         self._room(row, tokens)
 
-    def read(self, row: int) -> KeysAndValues:
-        dtype, layers = self._target.model.dtype, super().read(row)
-        return {number: [half.to(dtype) for half in halves] for number, halves in layers.items()}
-
     def _score(self, blocks: Mapping[int, Block]) -> dict[int, Scores]:
         model = self._target.model
         logits, tapped = self._target.run(

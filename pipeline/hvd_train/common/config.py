@@ -34,6 +34,9 @@ class TargetConfig(Settings):
     def precision(self) -> str:
         return self.quantize or self.dtype
 
+    def unquantized(self) -> Self:
+        return self.model_copy(update={"quantize": None})
+
 
 class PromptsConfig(Settings):
     workloads: dict[str, Workload] = Field(min_length=1)

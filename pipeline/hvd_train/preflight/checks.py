@@ -115,13 +115,15 @@ def drafter_bytes(config: Config, target: Footprint) -> int:
 
 def _check_fit(config: Config) -> None:
     target, device = config.target, pick_device(config.target.device)
+    target = target.unquantized() if config.drafter.train else target  # as that training loads it
     size = Footprint.of_target(target)
     prompt, output = config.prompts.max_tokens or 0, config.traces.max_new_tokens
     needed = size.model_bytes(device) + drafter_bytes(config, size)
     needed += max(size.decoding_bytes(device, prompt, output), size.checking_bytes(prompt + output))
     if needed > (free := free_bytes(device)):
+        smaller = "model" if target.quantize else "target.dtype"
         raise HVDError(
             f"{target.model} does not fit: in {target.precision} with {prompt + output} tokens it "
             f"needs about {needed / GB:.1f} GB, and {device} has {free / GB:.1f} GB free; use "
-            "a larger device, a smaller target.dtype, or fewer tokens."
+            f"a larger device, a smaller {smaller}, or fewer tokens."
         )

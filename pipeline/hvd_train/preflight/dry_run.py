@@ -221,6 +221,7 @@ def estimate_stages(
 
 def print_dry_run(config: Config) -> None:
     target, has_model = config.target, config.traces.source == "model"
+    target = target.unquantized() if config.drafter.train else target  # as that training loads it
     device, size = pick_device(target.device if has_model else "cpu"), Footprint.of_target(target)
     speed, data = Speed.measure(device, DTYPES[target.dtype]), Data.sample(config)
     memory = (

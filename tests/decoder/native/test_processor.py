@@ -51,11 +51,24 @@ def test_a_fine_tune_that_is_not_bfloat16_takes_the_native_pass():
     assert_verifies_like_a_plain_pass(target, model, rows=3)
 
 
-def test_a_containers_quota_limits_the_threads(monkeypatch):
+@pytest.mark.parametrize(
+    ("files", "count"),
+    [
+        ({}, 64),
+        ({"cpu.max": "max 100000\n"}, 64),
+        ({"cpu.max": "300000 100000\n"}, 3),
+        ({"cpu.max": "20000 100000\n"}, 1),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 64),
+        ({"cpu/cpu.cfs_quota_us": "400000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 4),
+    ],
+)
+def test_a_containers_quota_limits_the_threads(files, count, tmp_path, monkeypatch):
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
-    monkeypatch.setattr(threads.joblib, "cpu_count", lambda: 3)
-    monkeypatch.setattr(threads, "_allowed_processors", threads._allowed_processors.__wrapped__)
-    assert native_threads() == 3
+    monkeypatch.setattr(threads, "_CGROUP", tmp_path)
+    assert native_threads() == count
 
 
 def test_threads_without_a_processor_are_left_out_and_come_back(monkeypatch):

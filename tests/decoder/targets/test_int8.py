@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from safetensors.torch import load_file, save
 
 from hvd import Decoder, HVDError, Predictor
 from hvd.base.files import cache_folder
@@ -69,11 +70,33 @@ def test_every_method_gives_the_same_tokens(predictor, cheap_drafts, options):
         assert [it.token_ids for it in decoder.generate_batch(prompts, 80, **options)] == wanted
 
 
-def test_it_runs_under_the_unrounded_models_generate():
-    stock = tiny_model(head_dim=32)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_it_runs_under_the_unrounded_models_generate_or_refuses(dtype):
+    stock, ids = tiny_model(head_dim=32).to(dtype), torch.tensor([PROMPT])
     decoder = Decoder(stock, quantize="int8")
-    output = stock.generate(torch.tensor([PROMPT]), max_new_tokens=30, custom_generate=decoder)
-    assert output[0, len(PROMPT) :].tolist() == decoder.generate(PROMPT, 30).token_ids
+    generate = partial(stock.generate, max_new_tokens=30, custom_generate=decoder)
+    output = generate(ids, return_dict_in_generate=True)
+    assert output.sequences[0, len(PROMPT) :].tolist() == decoder.generate(PROMPT, 30).token_ids
+    assert output.past_key_values.layers[0].keys.dtype == dtype
+    with pytest.raises(HVDError, match="which has no int8"):
+        generate(ids.repeat(2, 1), logits_processor=[lambda ids, scores: scores])
+
+
+@pytest.mark.parametrize("layout", ["the head alone", "no prefix"])
+def test_other_ways_to_save_a_model_read_the_same(tmp_path, layout):
+    path = save_tiny(tmp_path, head_dim=32, tie_word_embeddings=True) / "model.safetensors"
+    wanted, weights = logits_of(Model(loaded(tmp_path))), load_file(path)
+    if layout == "no prefix":
+        weights = {name.removeprefix("model."): it for name, it in weights.items()}
+    else:
+        weights["lm_head.weight"] = weights.pop("model.embed_tokens.weight")
+    path.write_bytes(save(weights, {"format": "pt"}))
+    (tmp_path / "generation_config.json").unlink()
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"repetition_penalty": 1.5}))
+    model = Model(loaded(tmp_path))
+    assert torch.equal(logits_of(model), wanted)
+    assert model.generation_config.repetition_penalty == 1.5
 
 
 @pytest.mark.parametrize("shard", ["1GB", "20KB"])

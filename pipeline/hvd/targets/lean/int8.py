@@ -19,7 +19,7 @@ from hvd.targets.lean.model import is_supported
 Read = Callable[[str], Tensor]  # a weight, by its name
 Fill = Callable[[str, Int8Linear, Callable[[], None]], None]  # given a way to pack the layer
 
-_EMBEDDING = "model.embed_tokens.weight"
+EMBEDDING = "model.embed_tokens.weight"
 _JOINED = {
     "self_attn": (["q_proj", "k_proj", "v_proj"], ["o_proj"]),
     "mlp": (["gate_proj", "up_proj"], ["down_proj"]),
@@ -55,29 +55,27 @@ def quantized_copy(stock: Any) -> Any:
     check_model(stock)
     with torch.device("meta"):
         empty = type(stock)(copy.deepcopy(stock.config))
-    model = quantized_model(empty, stock.state_dict().__getitem__, is_tied=False)
+    model = quantized_model(empty, stock.state_dict().__getitem__)
     model.generation_config = stock.generation_config
     return model
 
 
 @torch.no_grad()
-def quantized_model(
-    empty: Any, read: Read, is_tied: bool, fill: Fill = lambda name, layer, pack: pack()
-) -> Any:
+def quantized_model(empty: Any, read: Read, fill: Fill = lambda name, layer, pack: pack()) -> Any:
     """Fills a model that has no weights yet. Only one weight is read at a time."""
     model = empty.float().eval()
     check_model(model)
     shapes = {name: weight.shape for name, weight in model.state_dict().items()}
 
     def checked(name: str) -> Tensor:
-        weight = read(_EMBEDDING if is_tied and name == "lm_head.weight" else name)
+        weight = read(name)
         if weight.shape != shapes[name] or not weight.is_floating_point():
             raise ValueError(f"{name} does not fit the model's config")
         return weight
 
     for names in _joined_names(model):
         _swap_projections(model, names, checked, fill)
-    model.set_input_embeddings(StoredEmbedding(checked(_EMBEDDING)))
+    model.set_input_embeddings(StoredEmbedding(checked(EMBEDDING)))
     norms = {name: checked(name).float() for name, _ in model.named_parameters()}
     model.load_state_dict(norms, assign=True)
     model.model.rotary_emb = type(model.model.rotary_emb)(model.config)
@@ -86,7 +84,7 @@ def quantized_model(
 
 def check_model(model: Any) -> None:
     name = type(model).__name__
-    if not is_supported(model) or getattr(model.config, "quantization_config", None):
+    if not is_supported(model):
         raise HVDError(
             f"int8 is for Llama, Qwen2 and Qwen3 models without windows, adapters, hooks or "
             f"another quantisation, and this {name} is not one; drop it."

@@ -11,35 +11,34 @@ from typing import Any
 import transformers
 from safetensors import safe_open
 from torch import Tensor
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from transformers.utils.hub import cached_file
 
 from hvd.base.errors import HVDError
 from hvd.base.files import atomic_file, cache_folder, digest
 from hvd.base.source_code import code_digest
 from hvd.native.compact import Int8Linear
-from hvd.targets.lean.int8 import quantized_model
+from hvd.targets.lean.int8 import EMBEDDING, quantized_model
+
+_TIED = (EMBEDDING, "lm_head.weight")
 
 
 def load_int8(empty: Any, name: str, revision: str | None) -> Any:
     files = _weight_files(name, revision)
-    is_tied = "lm_head.weight" not in files and empty.config.tie_word_embeddings
-    stamps = [
-        (str(file), (it := file.stat()).st_size, it.st_mtime_ns, it.st_ctime_ns)
-        for file in sorted({*files.values()})
-    ]
+    stats = {str(file): file.stat() for file in sorted({*files.values()})}
+    stamps = [(file, it.st_size, it.st_mtime_ns, it.st_ctime_ns) for file, it in stats.items()]
     # One folder for each model, so that new weights or code replace what is stale.
-    folder = (
-        cache_folder()
-        / "int8"
-        / digest(str(Path(name).resolve()) if Path(name).is_dir() else name)[:16]
-    )
+    model_id = str(Path(name).resolve()) if Path(name).is_dir() else name
+    folder = cache_folder() / "int8" / digest(model_id)[:16]
     fill = partial(_fill, folder, digest([stamps, code_digest(Int8Linear.__module__)]))
-    model = quantized_model(empty, partial(_read, files), is_tied, fill)
-    with suppress(OSError):  # without the file, the model's config has given one
-        model.generation_config = transformers.GenerationConfig.from_pretrained(
-            name, revision=revision or "main"
-        )
+    model = quantized_model(empty, partial(_read, files, empty.config.tie_word_embeddings), fill)
+    settings = partial(
+        transformers.GenerationConfig.from_pretrained, name, revision=revision or "main"
+    )
+    try:
+        model.generation_config = settings()
+    except OSError:  # older checkpoints have them in the model's config
+        model.generation_config = settings(CONFIG_NAME, _from_model_config=True)
     return model
 
 
@@ -56,10 +55,12 @@ def _weight_files(name: str, revision: str | None) -> dict[str, Path]:
     raise HVDError(f"int8 reads safetensors, and {name} has none; save the model in that format.")
 
 
-def _read(files: dict[str, Path], key: str) -> Tensor:
+def _read(files: dict[str, Path], is_tied: bool, wanted: str) -> Tensor:
     """The file is mapped anew each time, so that what has been read does not stay in memory."""
-    if key not in files:
-        raise ValueError(f"it lacks {key}")
+    names = [wanted, *(_TIED if is_tied and wanted in _TIED else ())]
+    names += [name.removeprefix("model.") for name in names]  # as a model without a head saves them
+    if not (key := next((name for name in names if name in files), None)):
+        raise ValueError(f"it lacks {wanted}")
     with safe_open(files[key], "pt") as file:
         tensor: Tensor = file.get_tensor(key)
         return tensor.clone()

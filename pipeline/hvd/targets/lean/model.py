@@ -37,6 +37,7 @@ def is_supported(model: Any) -> bool:
     ]
     return (
         config.hidden_act == "silu"
+        and not getattr(config, "quantization_config", None)
         and config.rope_parameters["rope_type"] in _FIXED_ROTATIONS
         and not _has_window(config)
         and all(map(_is_plain, projections))

@@ -96,7 +96,7 @@ def _make_module(
     config: Config, settings: HeadTrainingConfig, examples: list[Example]
 ) -> tuple[HeadConfig | BlockConfig, DrafterTraining]:
     # Gradients need the output layer's own weights.
-    stock = stock_model(config.target.model_copy(update={"quantize": None}))
+    stock = stock_model(config.target.unquantized())
     model, layers = Model(stock), config.drafter.target_layers
     target, heads = model.config, model.config.num_attention_heads
     ids = draft_vocabulary(examples, model.vocabulary, settings.vocabulary).to(stock.device)
