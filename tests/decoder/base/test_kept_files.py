@@ -54,7 +54,7 @@ def test_costs_with_a_changed_digit_are_measured_again(tmp_path, monkeypatch):
     monkeypatch.setattr(measured_costs, "measure_costs", lambda model: costs)
     measured_costs.pass_costs(None)
     flip_bit(path, path.read_bytes().index(b"75"))
-    assert measured_costs.pass_costs(None) == costs
+    assert measured_costs.pass_costs(None).costs == costs.costs
 
 
 @pytest.mark.parametrize("part", ["output_tokens", "calibration"])

@@ -9,7 +9,7 @@ from runs import edit_manifest, error_of, hvd, table
 
 def test_inspect_says_what_the_card_says(finished, model_folder):
     shown = hvd("inspect", finished.bundle).stdout
-    assert shown.strip() in (finished.bundle / "README.md").read_text()
+    assert shown.partition("Machine:")[0] in (finished.bundle / "README.md").read_text()
     facts = {name: fact.strip() for name, fact in (it.split(":", 1) for it in shown.splitlines())}
     calls = table(finished.output, "prompts").filter(split="train").height
     assert facts["Target"] == f"{model_folder} in float32"

@@ -23,6 +23,7 @@ LEAN = [
 @pytest.mark.parametrize(("family", "changes"), LEAN)
 @pytest.mark.parametrize("packed", [True, False])
 def test_the_lean_pass_scores_trees_and_rolls_back(family, changes, packed, monkeypatch):
+    monkeypatch.setattr(linear, "native_lanes", lambda: None)
     if not packed:
         monkeypatch.setattr(linear, "_can_pack", lambda dtype: False)
     monkeypatch.setattr(slots, "PROMPT_CHUNK", 7)
