@@ -14,6 +14,7 @@ from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
 import torch
 import typer
 
@@ -24,9 +25,9 @@ from hvd.base.files import digest
 from hvd.base.settings import DraftSettings
 from hvd.drafters.kinds import find_drafter
 from hvd.drafters.recycling import TokenRecycling
-from hvd.engine.last_turn import Sessions
 from hvd.engine.loop import Engine
 from hvd.engine.methods import make_policy
+from hvd.engine.prefix_cache import Conversation
 from hvd.engine.tenant import Tenant
 from hvd.requests.request import Request
 from hvd.requests.rules import Decoding
@@ -78,7 +79,6 @@ class Ours:
                 run.runtime.model, run.tokenizer
             )
         self._runtime.fallback = drafter or self._runtime.fallback
-        self._drafter = self._runtime.drafter(self._policy.drafter)
         self._runtime.prepare(self._policy)
         self._new_tenant = partial(Tenant, limits, warm)
 
@@ -88,10 +88,8 @@ class Ours:
         # A head and retrieval need the prompt's hidden states.
         if read and not self._runtime.taps(self._policy, self._policy.reads_states):
             session, seconds = read
-            drafting = self._drafter and self._drafter.open(1, tenant.learned.successors, True)
-            tenant.last_turn.keep(
-                model.target, Sessions(session, drafting, self._policy.drafter), prompt
-            )
+            known = Conversation(np.array(prompt[:-1]), len(prompt), [session.prefix(0)])
+            self._runtime.prefix_cache.keep(tenant, known)
         started = time.perf_counter()
         engine = Engine(self._runtime, self._policy, tenant)
         rules = model.rules_for(prompt, most, Decoding(self._temperature, seed=len(prompt)))

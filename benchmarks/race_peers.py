@@ -130,7 +130,7 @@ class Arctic:
     def replayed_cost(self, samples, costs, limits):
         self.limits, total = limits, 0
         for trace, prompt in samples:
-            self.start(0, 0)
+            self.start(0)
             whole, length = prompt + trace.output.tolist(), len(prompt)
             while length < len(whole):
                 tree = Tree.chain(0, self.draft(whole[:length]))

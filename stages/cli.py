@@ -2,7 +2,7 @@
 
 from importlib.resources import files
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -12,12 +12,15 @@ from hvd.base.errors import HVDError
 STAGE_NAMES = ["prompts", "traces", "drafter", "replay", "train", "export", "evaluate", "report"]
 
 # What --estimate takes where no config is given: a short training, and many sessions to score.
-ESTIMATE = {
+ESTIMATE: dict[str, Any] = {
     "target": {},
     "prompts": {"validation_share": 0.1, "test_share": 0.3},
     "traces": {"sample_tokens": 600_000},
     "train": {"epochs": 5, "wandb": "disabled"},
 }
+
+# What a log of `hvd serve` takes where no config is given.
+FROM_LOG = {"train": {"wandb": "disabled"}, "export": {"warm_cache": True}}
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -82,6 +85,7 @@ def main(
         overrides = [*(read_overrides(params) if params else ()), *(overrides or ())]
         if params and not config and (named := read_sections(params).get("config")):
             config = Path(str(named))
+        served = _served_model(prompts) if prompts else None
         if estimate:
             sections = read_sections(find_config(config)) if config else ESTIMATE
             prompts, name = estimate, f"estimate-{estimate.absolute().stem}"
@@ -93,10 +97,14 @@ def main(
 
             sections = vet_server(Bundle(evaluate).manifest.as_config(), overrides or ())
             name = prompts.absolute().stem
+        elif served and prompts:
+            sections, name = {"target": {"model": served}, **FROM_LOG}, prompts.absolute().stem
         else:
             raise HVDError(
                 "Give --config (such as demo.yaml), --estimate, or --evaluate with --prompts."
             )
+        if served and not evaluate and "source" not in (sections.get("traces") or {}):
+            overrides.insert(0, "traces.source=logged")
         settings = build_config(sections, overrides, prompts)
         output = output or Path("artifacts") / (f"evaluate-{name}" if evaluate else name)
 
@@ -110,6 +118,12 @@ def main(
             pipeline.estimate(settings, output)
         else:
             pipeline.run(settings, output, stage, evaluate)
+
+
+def _served_model(prompts: Path) -> str | None:
+    from hvd_train.workloads.logs.hvd_server import logged_model
+
+    return logged_model(prompts)
 
 
 def _check_gpu(overrides: list[str], output: Path | None) -> None:

@@ -15,8 +15,11 @@ class Scripted:
     def open(self, rows, successors, learns):
         return self
 
-    def start(self, row, shared):
+    def start(self, row, prefixes=()):
         pass
+
+    def prefixes(self, row):
+        return ()
 
     def propose(self, requests):
         return {row: self._chain(request) for row, request in requests.items()}

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Generator
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -88,8 +89,13 @@ def generate(
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 def serve(
     context: typer.Context,
-    bundle: Annotated[str, typer.Option(help=_BUNDLE)],
-    model: Annotated[str | None, typer.Option(help="Replaces the bundle's target.")] = None,
+    bundle: Annotated[str | None, typer.Option(help=_BUNDLE)] = None,
+    model: Annotated[
+        str | None, typer.Option(help="Replaces the bundle's target, or is served without one.")
+    ] = None,
+    engine: Annotated[
+        str | None, typer.Option(help="builtin or vllm. By default, vllm if it is installed.")
+    ] = None,
     head: Annotated[str | None, typer.Option(help="Replaces the bundle's drafter.")] = None,
     no_head: Annotated[bool, typer.Option("--no-head", help="Draft without a head.")] = False,
     method: Annotated[str | None, typer.Option(help="hvd_tree or hvd; else the bundle's.")] = None,
@@ -103,17 +109,48 @@ def serve(
     adaptive: Annotated[
         bool, typer.Option("--adaptive-verification", help="Let vLLM cut the drafts on the GPU.")
     ] = False,
-    quantize: Annotated[str | None, typer.Option(hidden=True)] = None,
+    quantize: Annotated[str | None, typer.Option(help=_QUANTIZE)] = None,
+    log: Annotated[
+        Path | None, typer.Option(help="A folder to write every call to, for hvd-train --prompts.")
+    ] = None,
     print_only: Annotated[
         bool, typer.Option("--print", help="Print the `vllm serve` command, and do not run it.")
     ] = False,
 ) -> None:
-    """Serve the bundle's model with vLLM, on 127.0.0.1. Other options go to `vllm serve`."""
+    """Serve OpenAI's API on 127.0.0.1. Other options go to the engine.
+
+    The builtin one takes --host, --port, --api-key, --device, --dtype, --served-model-name,
+    --max-model-len, --max-num-seqs, --max-queue, --max-body-mb, --prefix-cache-gb and
+    --shutdown-timeout.
+    """
     with command():
+        if engine not in (None, "builtin", "vllm"):
+            raise HVDError(f"Unknown engine {engine!r}; use builtin or vllm.")
+        if not bundle and not model:
+            raise HVDError("Give --bundle, or --model to serve without one.")
+        if head and no_head:
+            raise HVDError("--head and --no-head are both given; remove one.")
+        from hvd.serving.vllm.settings import installed_vllm
+
+        needs_vllm = print_only or adaptive or draft_tokens != SERVED_DRAFT_TOKENS
+        if engine == "builtin" or not (engine or needs_vllm or installed_vllm()):
+            if needs_vllm:
+                raise HVDError("--print, --draft-tokens and --adaptive-verification need vLLM.")
+            from hvd.serving.builtin.server import serve
+            from hvd.serving.builtin.settings import ServerSettings
+
+            given = {"bundle": bundle, "model": model, "head": head, "no_head": no_head, "log": log}
+            given |= {"method": method, "quantize": quantize, "remember": remember, "cache": cache}
+            serve(ServerSettings.of(context.args, **given))
+            return
+        if not bundle or log:
+            raise HVDError("vLLM needs --bundle, and has no --log; use --engine builtin.")
         if method not in (None, "hvd", "hvd_tree"):
-            raise HVDError(f"A server cannot use the method {method!r}; use hvd_tree or hvd.")
+            raise HVDError(f"vLLM cannot use the method {method!r}; use hvd_tree or hvd.")
         if quantize is not None:
-            raise HVDError(f"vLLM cannot run HVD's {quantize}; use its own --quantization.")
+            raise HVDError(
+                f"vLLM cannot run HVD's {quantize}; use --engine builtin, or its --quantization."
+            )
         from hvd.serving.settings import ServingSettings
         from hvd.serving.vllm.launch import plan_launch
 

@@ -1,12 +1,13 @@
 """The decoder that applications call."""
 
 import copy
+import math
 import sys
 import warnings
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from functools import partial
-from numbers import Integral
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Self, Unpack
 
@@ -45,6 +46,8 @@ class Decoder:
         remember: If false, no request leaves anything in the caches, or sees another's.
         quantize: With int8, it runs a rounded copy of the model, on a CPU. All methods then give
             that copy's output.
+        prefix_cache_gb: The memory for the keys and values of earlier requests, which a
+            conversation's next turn reuses. By default, a quarter of what is free.
     """
 
     def __init__(
@@ -58,7 +61,12 @@ class Decoder:
         threshold: float | None = None,
         remember: bool = True,
         quantize: str | None = None,
+        prefix_cache_gb: float | None = None,
     ) -> None:
+        if prefix_cache_gb is not None and not (
+            isinstance(prefix_cache_gb, Real) and 0 <= prefix_cache_gb < math.inf
+        ):
+            raise HVDError(f"prefix_cache_gb is {prefix_cache_gb!r}; give a number from 0 up.")
         if predictor is not None and not isinstance(predictor, Predictor):
             raise HVDError("predictor is not a Predictor; pass predictor=Predictor.load(DIR).")
         manifest = predictor.bundle.manifest if predictor else None
@@ -74,6 +82,8 @@ class Decoder:
         self._runtime = load_runtime(
             Model(model, quantize=quantize), tokenizer, predictor, settings
         )
+        if prefix_cache_gb is not None:
+            self._runtime.prefix_cache.most_bytes = int(1e9 * prefix_cache_gb)
         self._runtime.prepare(self._policy)
         self._tenant = self._runtime.new_tenant(remember)
         self._lock = EngineLock()
@@ -93,6 +103,7 @@ class Decoder:
         threshold: float | None = None,
         remember: bool = True,
         quantize: str | None = None,
+        prefix_cache_gb: float | None = None,
     ) -> Self:
         """Load a bundle and the target that it names, or `model` if the target has moved."""
         predictor = Predictor.load(bundle)
@@ -108,6 +119,7 @@ class Decoder:
             method=method,
             threshold=threshold,
             remember=remember,
+            prefix_cache_gb=prefix_cache_gb,
         )
 
     def generate(
@@ -118,6 +130,7 @@ class Decoder:
         It is greedy without a `temperature`, and `top_p`, `top_k` and `seed` then do nothing.
         The text ends before the first of the `stop` strings. `tools` go into the chat template.
         A `prediction` is text or ids that the output should resemble. It only saves time.
+        With a `json_schema`, only tokens that keep the output within it can be chosen.
         """
         prepared = self._prepare(prompt, max_new_tokens, Options.of(options))
         self._lock.run(self._engine_for([prepared.request]))
@@ -222,8 +235,10 @@ class Decoder:
     def _prepare(
         self, prompt: Prompt, most: int, options: Options, streams: bool = False
     ) -> PreparedRequest:
-        model = self._runtime.model
-        rules_for = partial(model.rules_for, max_new_tokens=most, decoding=options.decoding)
+        model, decoding = self._runtime.model, options.decoding
+        if (schema := options.json_schema) is not None:
+            decoding = decoding._replace(grammar=self._runtime.grammars.compile([schema]))
+        rules_for = partial(model.rules_for, max_new_tokens=most, decoding=decoding)
         limit = context_limit(model.config)
         return PreparedRequest(
             prompt, options, self._chat, rules_for, streams, limit, model.vocabulary

@@ -11,6 +11,7 @@ from hvd.base.transfers import to_device, to_host
 from hvd.cache.successors import Successors
 from hvd.drafters.draft_model import Chain, DraftModel, DraftModelDrafting, DraftModelKind
 from hvd.drafters.draft_session import DraftModelSession
+from hvd.drafters.interface import Prefixes
 from hvd.requests.request import Request
 from hvd.targets.model import Model
 
@@ -58,9 +59,12 @@ class CompanionDrafting(DraftModelDrafting):
         self._pair = pair
         self._companion = DraftModelSession(pair.companion, pair.drafter.vocabulary, rows)
 
-    def start(self, row: int, shared: int) -> None:
-        super().start(row, shared)
-        self._companion.start(row, shared)
+    def start(self, row: int, prefixes: Prefixes = ()) -> None:
+        super().start(row, prefixes[:1])
+        self._companion.start(row, *prefixes[1:])
+
+    def prefixes(self, row: int) -> Prefixes:
+        return [*super().prefixes(row), self._companion.prefix(row)]
 
     def chains(self, requests: Mapping[int, Request]) -> dict[int, Chain]:
         chains, rated = super().chains(requests), {row: Chain() for row in requests}

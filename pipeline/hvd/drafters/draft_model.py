@@ -14,6 +14,7 @@ from hvd.base.transfers import to_host
 from hvd.base.tree import Tree
 from hvd.cache.successors import Successors
 from hvd.drafters.draft_session import DraftModelSession
+from hvd.drafters.interface import Prefixes
 from hvd.native.logits import Predictions, best_tokens
 from hvd.requests.request import Request
 from hvd.targets.interface import Block, Scores
@@ -60,8 +61,11 @@ class DraftModelDrafting:
         self._drafter = drafter
         self._session = DraftModelSession(drafter.model, drafter.vocabulary, rows)
 
-    def start(self, row: int, shared: int) -> None:
-        self._session.start(row, shared)
+    def start(self, row: int, prefixes: Prefixes = ()) -> None:
+        self._session.start(row, *prefixes)
+
+    def prefixes(self, row: int) -> Prefixes:
+        return [self._session.prefix(row)]
 
     def propose(self, requests: Mapping[int, Request]) -> dict[int, Tree]:
         return {

@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 
 from hvd.base.tree import Tree
-from hvd.targets.interface import Block
+from hvd.targets.interface import Block, Prefix
 from hvd.targets.model import Model
+from hvd.targets.slots import prefix_of, restart_from
 
 _FIRST_ROOM = 512
 
@@ -18,9 +19,13 @@ class DraftModelSession:
         # Each row's last tokens, which were not yet committed when it read them.
         self._guesses: list[list[int]] = [[] for _ in range(rows)]
 
-    def start(self, row: int, shared: int) -> None:
-        self._session.restart(row, min(shared, self._settled(row)))
+    def start(self, row: int, prefix: Prefix | None = None) -> None:
+        restart_from(self._session, row, prefix)
         self._guesses[row] = []
+
+    def prefix(self, row: int) -> Prefix | None:
+        whole = prefix_of(self._session, row)
+        return whole and whole._replace(length=self._settled(row))
 
     def catch_up(self, row: int, tokens: Sequence[int], guesses: Sequence[int] = ()) -> Block:
         """Forgets wrong guesses. The block, with its new `guesses`, must be read next."""

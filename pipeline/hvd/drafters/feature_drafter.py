@@ -13,6 +13,7 @@ from hvd.base.tree import Tree
 from hvd.cache.successors import Successors
 from hvd.drafters.beam import Candidates, best_tree
 from hvd.drafters.feature_rows import FeatureRows
+from hvd.drafters.interface import Prefixes
 from hvd.native.logits import Predictions
 from hvd.requests.request import Request
 from hvd.targets.interface import Block, Scores
@@ -90,8 +91,11 @@ class FeatureDrafting:
     drafter: FeatureDrafter
     rows: Sequence[FeatureRows]
 
-    def start(self, row: int, shared: int) -> None:
-        self.rows[row].cut(shared)
+    def start(self, row: int, prefixes: Prefixes = ()) -> None:
+        self.rows[row].restart(*prefixes)
+
+    def prefixes(self, row: int) -> Prefixes:
+        return self.rows[row].prefixes()
 
     def propose(self, requests: Mapping[int, Request]) -> dict[int, Tree]:
         """One wait for the device."""

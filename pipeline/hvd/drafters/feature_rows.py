@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hvd.base.transfers import to_device
-from hvd.targets.interface import Block, Scores
+from hvd.targets.interface import Block, Prefix, Scores
 
 
 class FeatureRows(ABC):
@@ -21,11 +21,21 @@ class FeatureRows(ABC):
         self.memory = memory
         self._waiting: list[Tensor] = []  # features that have no row yet
 
-    def cut(self, length: int) -> None:
-        """Keep the features of the first tokens only."""
-        self.committed = min(self.committed, length)
-        waiting = length - self.committed
-        self._waiting = [torch.cat(self._waiting)[:waiting]] if waiting else []
+    def prefixes(self) -> tuple[Prefix, Prefix | None]:
+        """The rows, and the features that follow them, with the length at which those end."""
+        self._waiting = [torch.cat(self._waiting)] if self._waiting else []
+        waiting = (Prefix(it, self.committed + len(it)) for it in self._waiting)
+        return Prefix(self.memory, self.committed), next(waiting, None)
+
+    def restart(self, rows: Prefix | None = None, waiting: Prefix | None = None) -> None:
+        self.memory, self.committed, self._waiting = self.like(1, 0), 0, []
+        if rows:
+            self.memory = (
+                rows.memory[:, :, : rows.length].clone() if rows.is_shared else rows.memory
+            )
+            self.committed = rows.length
+        if waiting and waiting.length > self.committed:
+            self._waiting = [waiting.memory[: waiting.length - self.committed]]
 
     def observe(self, block: Block, scores: Scores, path: Sequence[int]) -> None:
         assert scores.hidden is not None

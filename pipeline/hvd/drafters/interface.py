@@ -7,18 +7,23 @@ from hvd.base.tree import Tree
 from hvd.cache.successors import Successors
 from hvd.native.logits import Predictions
 from hvd.requests.request import Request
-from hvd.targets.interface import Block, Scores
+from hvd.targets.interface import Block, Prefix, Scores
 from hvd.targets.model import Model
 
 if TYPE_CHECKING:
     from hvd.base.settings import DraftSettings
 
+Prefixes = Sequence[Prefix | None]  # whatever a drafter holds for each position of one request
+
 
 class Drafting(Protocol):
     """The drafting state of a session's rows."""
 
-    def start(self, row: int, shared: int) -> None:
-        """A new request takes the row. The target keeps the first `shared` tokens of the last."""
+    def start(self, row: int, prefixes: Prefixes = ()) -> None:
+        """A new request takes the row, with what the target has kept of an earlier one."""
+
+    def prefixes(self, row: int) -> Prefixes:
+        """They stay valid, whatever becomes of the row."""
 
     def propose(self, requests: Mapping[int, Request]) -> dict[int, Tree]:
         """For each, a tree with chances, whose root is its last token, and that fits its room."""

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from hvd.base.tree import Tree
 from hvd.cache.successors import Successors
+from hvd.drafters.interface import Prefixes
 from hvd.native.logits import Predictions
 from hvd.requests.request import Request
 from hvd.targets.interface import Block, Scores
@@ -64,8 +65,11 @@ class Recycling:
         self._learns = learns
         self._own: dict[int, dict[int, tuple[list[int], list[float]]]] = {}
 
-    def start(self, row: int, shared: int) -> None:
+    def start(self, row: int, prefixes: Prefixes = ()) -> None:
         self._own[row] = {}
+
+    def prefixes(self, row: int) -> Prefixes:
+        return ()
 
     def propose(self, requests: Mapping[int, Request]) -> dict[int, Tree]:
         return {

@@ -10,14 +10,15 @@ from hvd.allocation.context import DraftContext
 from hvd.allocation.policy import Policy
 from hvd.base.tree import Tree
 from hvd.cache.retrieval.search import Retrieval
-from hvd.engine.last_turn import Sessions
+from hvd.engine.prefix_cache import cut
 from hvd.engine.readout import Readout, read_out
+from hvd.engine.rows import Rows
 from hvd.engine.runtime import Runtime
 from hvd.engine.tenant import Tenant
-from hvd.requests.request import Cycle, Request
+from hvd.requests.request import Request
 from hvd.targets.handover import Handover
-from hvd.targets.interface import Block, Drafts, Scores, Session, Target
-from hvd.targets.slots import MOST_UNSEEN
+from hvd.targets.interface import Block, Drafts, Scores, Target
+from hvd.targets.lean.session import LeanTarget
 
 _FIRST_OUTPUT_ROOM = 256
 
@@ -33,148 +34,185 @@ class Engine:
         rows: int = 1,
         target: Target | None = None,  # the runtime's, wrapped to go on from a caller's cache
         output_room: int = _FIRST_OUTPUT_ROOM,  # that a row starts with; past it, memory is copied
+        prompt_chunk: int | None = None,  # for a server: the most prompt tokens in one step
     ) -> None:
         self._target = target = target or runtime.model.target
         self._runtime, self._tenant = runtime, tenant
         if target.drafts == Drafts.NONE:
             policy = Policy(reads_predictions=policy.reads_predictions)
         self._policy, self._output_room = policy, output_room
-        drafter = runtime.drafter(policy.drafter)
+        self._drafter = drafter = runtime.drafter(policy.drafter)
         self._predicts = policy.reads_predictions or bool(drafter and drafter.reads_predictions)
         # A caller's cache holds no hidden states, and they are not worth a second pass over it.
         retrieves = policy.reads_states and not isinstance(target, Handover)
         self._taps = runtime.taps(policy, retrieves)
         self._key_columns = retrieves and len(runtime.model.key_taps) * runtime.model.width
-        self._rows = rows if target.batches else 1
+        self._most_rows, self._chunk = (rows, prompt_chunk) if target.batches else (1, None)
         self._waiting = deque[Request]()
-        self._running: dict[int, Request] = {}  # by row
-        self._contexts: dict[int, DraftContext] = {}
-        self._sessions: Sessions | None = None  # while any request runs
-        self._has_drafted: set[int] = set()  # rows whose prompt the drafter has read
+        self._contexts: dict[Request, DraftContext] = {}  # of those that run
+        self._rows: Rows | None = None  # while any request runs
+        self._has_drafted: set[Request] = set()  # those whose prompt the drafter has read
+        self._is_sound = True  # unless a step was interrupted
 
     @property
     def requests(self) -> list[Request]:
         """Those that have neither finished nor been aborted."""
-        return [*self._running.values(), *self._waiting]
+        return [*self._contexts, *self._waiting]
 
     @property
     def is_idle(self) -> bool:
-        return not self._running and not self._waiting
+        return not self._contexts and not self._waiting
 
     def add(self, *requests: Request) -> None:
         self._waiting.extend(requests)
 
     @torch.inference_mode()
     def step(self) -> dict[Request, Readout]:
-        """One pass, which adds a cycle to each running request. Returns what was read off it."""
+        """One pass, which adds a cycle to each request whose prompt is read by its end.
+
+        Returns what was read off it for those.
+        """
         if self.is_idle:
             return {}
-        started, sessions = time.perf_counter(), self._admit()
-        propose = self._propose if sessions.drafting else None
-        trees = self._policy.plan(self._contexts, propose, lambda: self._runtime.costs)  # allocate
-        blocks = {
-            row: Block(request.tokens[sessions.target.lengths[row] : -1], trees[row])
-            for row, request in sorted(self._running.items())
-        }
-        scores, read = self._verify(blocks, sessions.target)
-        cycles = {row: self._commit(row, blocks[row], scores[row], read[row]) for row in blocks}
-        readouts = {self._running[row]: read[row] for row in blocks}
+        started, self._is_sound = time.perf_counter(), False
+        rows = self._admit()
+        chunks = rows.next_chunks(self._chunk) if self._chunk else {}
+        reading = {row: count for row, count in chunks.items() if count < rows.unread(row)}
+        decoding = {row: rows.requests[row] for row in sorted(rows.requests.keys() - reading)}
+        blocks = self._blocks(rows, self._allocate(rows, decoding), reading)
+        scores, read = self._verify(rows, blocks, decoding)
+        for row, block in blocks.items():
+            self._commit(rows, row, block, scores[row], read[row], row in decoding)
+        cycles = {row: request.cycles[-1] for row, request in decoding.items()}
         self._tenant.cache.rebuild_some(sum(len(cycle.tokens) for cycle in cycles.values()))
-        self._record(cycles, time.perf_counter() - started, sessions)
-        return readouts
+        seconds, self._is_sound = time.perf_counter() - started, True
+        for row, cycle in cycles.items():
+            cycle.seconds = seconds
+            if cycle.finish_reason:
+                self._release(rows, row)
+        return {request: read[row] for row, request in decoding.items()}
 
+    @torch.inference_mode()
     def abort(self, *requests: Request) -> None:
         """Their tokens so far stay with them. One that has ended is ignored."""
         aborted = set(requests)
         self._waiting = deque(request for request in self._waiting if request not in aborted)
-        for row in [row for row, request in self._running.items() if request in aborted]:
-            self._release(row)
+        if rows := self._rows:
+            for row in [row for row, request in rows.requests.items() if request in aborted]:
+                self._release(rows, row)
 
-    def _admit(self) -> Sessions:
-        sessions, shared = (self._sessions, 0) if self._sessions else self._open_sessions()
-        self._sessions, branches = sessions, self._target.drafts == Drafts.TREES
-        for row in (row for row in range(self._rows) if self._waiting and row not in self._running):
-            request = self._waiting.popleft()
-            rules, uses_cache = request.rules, self._policy.uses_cache
-            how = {"is_sampled": bool(rules.sampler), "branches": branches}
-            retrieval = Retrieval(self._tenant.states) if self._key_columns else None
-            self._contexts[row] = self._tenant.open(
-                request.tokens,
-                rules.max_length,
-                uses_cache,
-                request.hints,
-                retrieval=retrieval,
-                **how,
-            )
-            self._running[row] = request
-            sessions.target.restart(row, shared)
-            if sessions.drafting:
-                sessions.drafting.start(row, sessions.target.lengths[row])
-        return sessions
+    def _admit(self) -> Rows:
+        rows = self._rows = self._enough_rows()
+        for request in list(self._waiting) if len(rows.requests) < rows.count else ():
+            prefixes = rows.known_prefixes(request.tokens, may_wait=bool(self._chunk))
+            if prefixes is not None:
+                row = rows.start(request, prefixes, self._expected_length(request))
+                request.cached_tokens = rows.target.lengths[row]
+                self._contexts[request] = self._open_context(request)
+                self._waiting.remove(request)
+            if len(rows.requests) == rows.count:
+                break
+        return rows
 
-    def _open_sessions(self) -> tuple[Sessions, int]:
-        """Also returns how many of a lone request's tokens they have seen in its last turn."""
-        coming = self._waiting if self._rows > 1 else [self._waiting[0]]
-        expected = max(len(r.tokens) + min(r.room + 1, self._output_room) for r in coming)
-        expected += MOST_UNSEEN if self._rows > 1 else 0  # rows are padded to a short new prompt
-        prompt, role = coming[0].tokens if self._rows == 1 else (), self._policy.drafter
-        if kept := self._tenant.last_turn.resume(self._target, prompt, expected, role, self._taps):
-            return kept
-        drafter, learned = self._runtime.drafter(role), self._tenant.learned
-        session = self._target.open(self._rows, expected, self._taps)
-        drafting = drafter.open(self._rows, learned.successors, learned.learns) if drafter else None
-        return Sessions(session, drafting, role, self._taps), 0
+    def _enough_rows(self) -> Rows:
+        """A server's lean rows follow its load: all take memory, and only a lone one has graphs."""
+        count, moved = self._most_rows, {}
+        if self._chunk and isinstance(self._target, LeanTarget):
+            count = min(count, 1 << (len(self.requests) - 1).bit_length())
+        if self._rows:
+            if count == self._rows.count or 1 < count < self._rows.count:
+                return self._rows
+            moved = {it: self._rows.prefixes(row) for row, it in self._rows.requests.items()}
+            self._rows = None  # so that two sessions are never held
+        expected = max(map(self._expected_length, self.requests[: None if count > 1 else 1]))
+        cache = self._runtime.prefix_cache
+        rows = Rows(self._target, self._drafter, self._taps, self._tenant, cache, count, expected)
+        for request, prefixes in moved.items():
+            rows.start(request, cut(prefixes, len(request.tokens), is_shared=False), expected)
+        return rows
 
-    def _propose(self, rows: Sequence[int]) -> tuple[Mapping[int, Tree], float]:
+    def _expected_length(self, request: Request) -> int:
+        return len(request.tokens) + min(request.room + 1, self._output_room)
+
+    def _open_context(self, request: Request) -> DraftContext:
+        return self._tenant.open(
+            request.tokens,
+            request.rules.max_length,
+            self._policy.uses_cache,
+            request.hints,
+            retrieval=Retrieval(self._tenant.states) if self._key_columns else None,
+            is_sampled=bool(request.rules.sampler),
+            branches=self._target.drafts == Drafts.TREES,
+        )
+
+    def _allocate(self, rows: Rows, requests: Mapping[int, Request]) -> dict[int, Tree]:
+        if not requests:
+            return {}
+        contexts = {row: self._contexts[request] for row, request in requests.items()}
+        propose = self._propose if rows.drafting else None
+        trees = self._policy.plan(contexts, propose, lambda: self._runtime.costs)
+        for row, request in requests.items() if self._policy.uses_cache or propose else ():
+            if grammar := request.rules.grammar:
+                trees[row] = grammar.fit_draft(trees[row], request.room)
+        return trees
+
+    def _propose(self, asking: Sequence[int]) -> tuple[Mapping[int, Tree], float]:
         """A first draft also reads the prompt, which says nothing of what later ones will cost."""
-        assert self._sessions and self._sessions.drafting
-        started = time.perf_counter()
-        trees = self._sessions.drafting.propose({row: self._running[row] for row in rows})
-        if self._has_drafted.issuperset(rows):
-            self._tenant.drafting_seconds = (time.perf_counter() - started) / len(rows)
-        self._has_drafted.update(row for row, tree in trees.items() if len(tree) > 1)
+        assert self._rows and self._rows.drafting
+        started, requests = time.perf_counter(), {row: self._rows.requests[row] for row in asking}
+        trees = self._rows.drafting.propose(requests)
+        if self._has_drafted.issuperset(requests.values()):
+            self._tenant.drafting_seconds = (time.perf_counter() - started) / len(asking)
+        self._has_drafted.update(requests[row] for row, tree in trees.items() if len(tree) > 1)
         return trees, self._tenant.drafting_seconds
 
+    def _blocks(
+        self, rows: Rows, trees: Mapping[int, Tree], reading: Mapping[int, int]
+    ) -> dict[int, Block]:
+        blocks = {}
+        for row, request in sorted(rows.requests.items()):
+            first = rows.target.lengths[row]
+            if row in trees:
+                blocks[row] = Block(request.tokens[first:-1], trees[row])
+            elif reading[row]:
+                blocks[row] = Block.of(request.tokens[first : first + reading[row]])
+        return blocks
+
     def _verify(
-        self, blocks: Mapping[int, Block], session: Session
+        self, rows: Rows, blocks: Mapping[int, Block], decoding: Mapping[int, Request]
     ) -> tuple[dict[int, Scores], dict[int, Readout]]:
-        started, scores = time.perf_counter(), session.verify(blocks)
-        read = read_out(self._running, blocks, scores, self._predicts, self._key_columns)
+        started, scores = time.perf_counter(), rows.target.verify(blocks)
+        read = read_out(decoding, blocks, scores, self._predicts, self._key_columns)
         if not any(block.unseen for block in blocks.values()):
-            sizes = [session.lengths[row] for row in blocks], [*map(len, blocks.values())]
+            sizes = [rows.target.lengths[row] for row in blocks], [*map(len, blocks.values())]
             self._runtime.record_pass(*sizes, time.perf_counter() - started)
         return scores, read
 
-    def _commit(self, row: int, block: Block, scores: Scores, read: Readout) -> Cycle:
-        sessions = self._sessions
-        assert sessions
-        request, context, tree = self._running[row], self._contexts[row], block.tree
-        path, finish_reason = request.accept(tree, scores.logits, read.choices)
-        tokens = request.tokens[-len(path) :]
-        sessions.target.keep(row, path)
-        context.commit(tokens)
+    def _commit(
+        self, rows: Rows, row: int, block: Block, scores: Scores, read: Readout, decodes: bool
+    ) -> None:
+        request, tree, path = rows.requests[row], block.tree, [0]
+        context = self._contexts[request]
+        if decodes:
+            cycle = request.accept(tree, scores.logits, read.choices)
+            context.commit(cycle.tokens)
+            path = cycle.path
+        rows.target.keep(row, path)
         if context.retrieval:
-            context.retrieval.own.extend(read.keys_along(tree, path, request.tokens))
-        self._policy.learn(context, tree, path, read.predictions)
-        if sessions.drafting:
+            end = len(request.tokens) - rows.unread(row)
+            context.retrieval.own.extend(read.keys_along(tree, path, request.tokens, end))
+        if decodes:
+            self._policy.learn(context, tree, path, read.predictions)
+        if rows.drafting:
             if self._key_columns and scores.hidden is not None:
                 scores = Scores(scores.logits, scores.hidden[:, : -self._key_columns])
-            sessions.drafting.observe(row, block, scores, path, read.predictions)
-        sources = [tree.source_of(node) for node in path[1:]]
-        return Cycle(tokens, [*sources, "none"], tree.source, len(tree) - 1, finish_reason)
+            rows.drafting.observe(row, block, scores, path, read.predictions)
 
-    def _record(self, cycles: Mapping[int, Cycle], seconds: float, sessions: Sessions) -> None:
-        for row, cycle in cycles.items():
-            request, cycle.seconds = self._running[row], seconds
-            request.cycles.append(cycle)
-            if cycle.finish_reason:
-                self._release(row)
-                if self._rows == 1 and self._tenant.learns:
-                    self._tenant.last_turn.keep(self._target, sessions, request.tokens)
-
-    def _release(self, row: int) -> None:
-        del self._running[row]
-        self._has_drafted.discard(row)
-        self._tenant.close(self._contexts.pop(row))
-        if not self._running:
-            self._sessions = None
+    def _release(self, rows: Rows, row: int) -> None:
+        request = rows.requests[row]
+        self._has_drafted.discard(request)
+        if context := self._contexts.pop(request, None):
+            self._tenant.close(context)
+        rows.end(row, keeps=self._is_sound)
+        if not rows.requests:
+            self._rows = None

@@ -9,7 +9,7 @@ import torch
 from hvd.base.transfers import to_host
 from hvd.base.tree import Tree
 from hvd.cache.retrieval.store import KEY_BITS, MOST_OF_PROMPT, KeyedTokens, Keys
-from hvd.native.logits import Predictions, top_on_device
+from hvd.native.logits import Predictions, best_tokens, top_on_device
 from hvd.requests.request import Request
 from hvd.targets.interface import Block, Scores
 
@@ -19,12 +19,14 @@ class Readout(NamedTuple):
     predictions: Predictions | None  # after every node
     keys: Keys | None  # of the states after the last unseen tokens, and then after every node
 
-    def keys_along(self, tree: Tree, path: Sequence[int], tokens: Sequence[int]) -> KeyedTokens:
-        """Of the tokens that the pass has settled, with which `tokens` ends."""
+    def keys_along(
+        self, tree: Tree, path: Sequence[int], tokens: Sequence[int], end: int
+    ) -> KeyedTokens:
+        """Of the tokens that the pass has settled, which are the last before `end`."""
         assert self.keys is not None
         unseen = len(self.keys) - len(tree)
         keys = self.keys[[*range(unseen), *(unseen + node for node in path)]]
-        return KeyedTokens(np.array(tokens[-len(keys) :], np.int32), keys)
+        return KeyedTokens(np.array(tokens[end - len(keys) : end], np.int32), keys)
 
 
 def read_out(
@@ -34,9 +36,14 @@ def read_out(
     with_predictions: bool,
     key_columns: int,
 ) -> dict[int, Readout]:
-    """Keys come from so many of the last columns of the hidden states."""
+    """Only `requests` choose tokens. Keys come from so many of the hidden states' last columns."""
     logits = {row: scores[row].logits for row in blocks}
-    wanted = [requests[row].choose_ahead(blocks[row].tree, logits[row]) for row in blocks]
+    wanted = [
+        requests[row].choose_ahead(block.tree, logits[row])
+        if row in requests
+        else best_tokens(logits[row])
+        for row, block in blocks.items()
+    ]
     for row, block in blocks.items() if key_columns else ():
         hidden = scores[row].hidden
         assert hidden is not None

@@ -11,12 +11,14 @@ from hvd.allocation.policy import DrafterRole, Policy
 from hvd.bundle.warm_cache import WarmCache
 from hvd.drafters.interface import Drafter
 from hvd.drafters.recycling import TokenRecycling
+from hvd.engine.prefix_cache import PrefixCache
 from hvd.engine.tenant import Tenant
 from hvd.targets.loading import tokenizer_fingerprint
 from hvd.targets.model import Model
 
 if TYPE_CHECKING:
     from hvd.base.settings import CacheSettings
+    from hvd.requests.grammar import GrammarCompiler
 
 
 @dataclass(eq=False)
@@ -27,6 +29,16 @@ class Runtime:
     warm: WarmCache
     tokenizer: Any = None
     load_companion: Callable[[], Drafter] | None = None
+
+    def __post_init__(self) -> None:
+        self.prefix_cache = PrefixCache(self.model.target.device)
+
+    @cached_property
+    def grammars(self) -> "GrammarCompiler":
+        from hvd.requests.grammar import GrammarCompiler  # decoding runs without llguidance
+
+        model = self.model
+        return GrammarCompiler(self.tokenizer, model.logit_count, model.generation_config)
 
     @cached_property
     def costs(self) -> PassCosts:

@@ -8,7 +8,6 @@ from hvd.allocation.context import DraftContext, LearnedState
 from hvd.bundle.warm_cache import WarmCache
 from hvd.cache.retrieval.store import KeyedTokens, StateStore
 from hvd.cache.suffix_cache import NO_HINTS, Hints, SuffixCache, Tokens
-from hvd.engine.last_turn import LastTurn
 
 if TYPE_CHECKING:
     from hvd.base.settings import CacheSettings
@@ -25,7 +24,6 @@ class Tenant:
         self.states = StateStore(warm.states, settings.max_tokens)
         self._warm = warm
         self.learned = LearnedState.of(warm, learns)
-        self.last_turn = LastTurn()
         self.drafting_seconds = 0.0  # that the drafter last took for one request
 
     def open(

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Self, TypedDict
 
-from pydantic import Field, ValidationError, field_validator
+from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from hvd.base.errors import HVDError
 from hvd.base.settings import Settings, first_problem
@@ -19,6 +19,7 @@ class Keywords(TypedDict, total=False):
     stop: str | Sequence[str] | None
     tools: str | Sequence[Mapping[str, Any]] | None
     prediction: str | Sequence[int] | Mapping[str, Any] | None
+    json_schema: str | Mapping[str, Any] | type[BaseModel] | None
 
 
 class Options(Settings):
@@ -29,6 +30,7 @@ class Options(Settings):
     stop: list[Annotated[str, Field(min_length=1)]] | None = None
     tools: list[dict[str, Any]] | None = None
     prediction: Any = None  # checked where it is encoded
+    json_schema: dict[str, Any] | None = None
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> Self:
@@ -48,7 +50,9 @@ class Options(Settings):
     def _as_list(cls, stop: object) -> object:
         return [stop] if isinstance(stop, str) else stop
 
-    @field_validator("tools", mode="before")
+    @field_validator("tools", "json_schema", mode="before")
     @classmethod
-    def _from_json(cls, tools: object) -> object:
-        return json.loads(tools) if isinstance(tools, str) else tools
+    def _from_json(cls, given: object) -> object:
+        if isinstance(given, type) and issubclass(given, BaseModel):
+            return given.model_json_schema()
+        return json.loads(given) if isinstance(given, str) else given

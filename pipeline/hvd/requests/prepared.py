@@ -35,22 +35,12 @@ class PreparedRequest:
         limit: int = sys.maxsize,  # a prompt far past it is refused before it is read
         vocabulary: int = 2**31,
     ) -> None:
-        ids = _encode(prompt, chat, options, limit)
+        ids = encode_prompt(prompt, chat, options, limit)
         rules, self._chat, self._transcript = rules_for(ids), chat, None
-        if (stops := rules.stop_strings) or streams:
+        if rules.stop_strings or streams:
             tokenizer = _need(chat, "stop strings and streams need it").tokenizer
-            self._transcript = Transcript(tokenizer, stops)
-            # Special tokens leave no text to stop at.
-            added = tokenizer.added_tokens_decoder.items()
-            ends = [number for number, token in added if token.special and token.content in stops]
-            rules = replace(rules, ends=[*rules.ends, *ends], stops=[self._transcript.add])
-        hints = Hints()
-        if options.prediction is not None:
-            most = min(limit, _MOST_PREDICTED)
-            hints = Hints(prediction_ids(options.prediction, chat, vocabulary, most))
-        if chat and isinstance(prompt, Sequence) and isinstance(prompt[0], Mapping):
-            passages = rewritten_results(cast(Sequence[Message], prompt))
-            hints = hints._replace(passages=[known_ids(it, chat, vocabulary) for it in passages])
+            rules, self._transcript = transcribed(rules, tokenizer)
+        hints = find_hints(prompt, options, chat, vocabulary, limit)
         self.request = Request(ids, rules, hints=hints)
 
     def result(self) -> Result:
@@ -82,7 +72,31 @@ class PreparedRequest:
         return self.result()
 
 
-def _encode(prompt: Any, chat: Chat | None, options: Options, limit: int) -> list[int]:
+def transcribed(
+    rules: Rules, tokenizer: Any, skips_special: bool = True
+) -> tuple[Rules, Transcript]:
+    """Rules under which each token goes into a transcript, and its stop strings end the request."""
+    stops, added = rules.stop_strings, tokenizer.added_tokens_decoder.items()
+    transcript = Transcript(tokenizer, stops, skips_special)
+    # Special tokens leave no text to stop at.
+    ends = [number for number, token in added if token.special and token.content in stops]
+    return replace(rules, ends=[*rules.ends, *ends], stops=[transcript.add]), transcript
+
+
+def find_hints(
+    prompt: Prompt, options: Options, chat: Chat | None, vocabulary: int, limit: int
+) -> Hints:
+    hints = Hints()
+    if options.prediction is not None:
+        most = min(limit, _MOST_PREDICTED)
+        hints = Hints(prediction_ids(options.prediction, chat, vocabulary, most))
+    if chat and isinstance(prompt, Sequence) and isinstance(prompt[0], Mapping):
+        passages = rewritten_results(cast(Sequence[Message], prompt))
+        hints = hints._replace(passages=[known_ids(it, chat, vocabulary) for it in passages])
+    return hints
+
+
+def encode_prompt(prompt: Any, chat: Chat | None, options: Options, limit: int) -> list[int]:
     if hasattr(prompt, "tolist"):
         prompt = (prompt[0] if prompt.ndim == 2 and len(prompt) == 1 else prompt).tolist()
     if isinstance(prompt, Sequence) and not prompt:

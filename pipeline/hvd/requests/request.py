@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -10,17 +11,39 @@ from hvd.cache.suffix_cache import NO_HINTS, Hints
 from hvd.native.logits import best_tokens
 from hvd.requests.rules import FinishReason, Rules
 
+_LEAST_LOGPROB = -9999.0  # as in OpenAI's API, since JSON has no infinity
+
+
+class Logprobs(NamedTuple):
+    """Of one position, under the model's own distribution."""
+
+    chosen: float
+    top: list[tuple[int, float]]  # the likeliest tokens
+
 
 @dataclass
 class Cycle:
     """A request's share of one pass of the target."""
 
     tokens: list[int]  # the accepted draft tokens, then one of the target's own
-    sources: list[Source]  # of each of those
-    source: Source
-    drafted: int
+    tree: Tree
+    path: list[int]  # the root, and the accepted nodes
     finish_reason: FinishReason | None
+    logprobs: Sequence[Logprobs] = ()  # of each token, if the request asks for them
     seconds: float = 0.0  # of the whole pass, with its drafting
+
+    @property
+    def sources(self) -> list[Source]:
+        """Of each token."""
+        return [*map(self.tree.source_of, self.path[1:]), "none"]
+
+    @property
+    def source(self) -> Source:
+        return self.tree.source
+
+    @property
+    def drafted(self) -> int:
+        return len(self.tree) - 1
 
 
 @dataclass(eq=False)
@@ -29,6 +52,8 @@ class Request:
     rules: Rules
     cycles: list[Cycle] = field(default_factory=list)
     hints: Hints = NO_HINTS
+    top_logprobs: int | None = None  # how many it wants beside the chosen token's; None for none
+    cached_tokens: int = 0  # of the prompt, whose keys and values were there already
 
     @property
     def room(self) -> int:
@@ -50,10 +75,8 @@ class Request:
         nodes = 1 if logits.is_cpu else self.rules.most_ahead
         return self.rules.choose(logits[:nodes], self.tokens, tree.depths[:nodes])
 
-    def accept(
-        self, tree: Tree, logits: Tensor, choices: Sequence[int]
-    ) -> tuple[list[int], FinishReason | None]:
-        """Follow the target's choices down the tree, and append them. Returns the path."""
+    def accept(self, tree: Tree, logits: Tensor, choices: Sequence[int]) -> Cycle:
+        """Follows the target's choices down the tree, and appends them as a new cycle."""
         rules, tokens = self.rules, self.tokens
         path: list[int] = []
         node: int | None = 0
@@ -64,8 +87,18 @@ class Request:
             tokens.append(
                 choices[node] if is_known else int(rules.choose(logits[node, None], tokens))
             )
-            if rules.sampler:
-                rules.sampler.advance()
+            rules.advance(tokens[-1])
             finish_reason = rules.finish_reason(tokens)
             node = tree.child(node, tokens[-1])
-        return path, finish_reason
+        cycle = Cycle(tokens[-len(path) :], tree, path, finish_reason)
+        if self.top_logprobs is not None:
+            cycle.logprobs = _logprobs(logits[path], cycle.tokens, self.top_logprobs)
+        self.cycles.append(cycle)
+        return cycle
+
+
+def _logprobs(logits: Tensor, tokens: Sequence[int], count: int) -> list[Logprobs]:
+    logs = logits.float().log_softmax(1).nan_to_num(_LEAST_LOGPROB).clamp(min=_LEAST_LOGPROB)
+    chosen, (values, ids) = logs[range(len(tokens)), tokens], logs.topk(count)
+    rows = zip(chosen.tolist(), ids.tolist(), values.tolist(), strict=True)
+    return [Logprobs(own, [*zip(*top, strict=True)]) for own, *top in rows]

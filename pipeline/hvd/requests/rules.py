@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,9 @@ from transformers.generation import logits_process
 from hvd.base.errors import HVDError, first_line
 from hvd.base.transfers import to_device
 from hvd.requests.sampling import Sampler, fresh_seed
+
+if TYPE_CHECKING:
+    from hvd.requests.grammar import Grammar
 
 FinishReason = Literal["stop", "length"]
 Processor = Callable[[Any, Any], Any]  # as transformers': ids and scores, for a batch of one
@@ -44,6 +47,10 @@ class Decoding(NamedTuple):
     top_p: float | None = None
     seed: int | None = None
     stop: Sequence[str] = ()
+    grammar: "Grammar | None" = None
+    processors: Sequence[Processor] = ()  # they come before the generation config's
+    min_p: float | None = None  # None: the generation config's
+    repetition_penalty: float | None = None  # likewise
 
 
 GREEDY = Decoding()
@@ -59,6 +66,7 @@ class Rules:
     sampler: Sampler | None = None
     stops: Sequence[Callable[[Sequence[int]], bool]] = ()  # of all tokens so far
     stop_strings: Sequence[str] = ()  # for whoever has a tokenizer to turn into a stop
+    grammar: "Grammar | None" = None  # its mask is among the processors
 
     @property
     def is_plain(self) -> bool:
@@ -90,6 +98,13 @@ class Rules:
             scores = processor(ids, scores)
         return scores
 
+    def advance(self, token: int) -> None:
+        """The token is committed."""
+        if self.sampler:
+            self.sampler.advance()
+        if self.grammar:
+            self.grammar.advance(token)
+
     def finish_reason(self, tokens: Sequence[int]) -> FinishReason | None:
         stopped = [stop(tokens) for stop in self.stops]
         if any(stopped) or tokens[-1] in self.ends:
@@ -116,6 +131,9 @@ def configured_rules(
         decoding.top_k,
         decoding.top_p,
     )
+    for name in ("min_p", "repetition_penalty"):
+        if (value := getattr(decoding, name)) is not None:
+            setattr(config, name, value)
     config.do_sample = (decoding.temperature or 0) >= _LEAST_TEMPERATURE
     if config.do_sample:
         seed = fresh_seed() if decoding.seed is None else decoding.seed
@@ -131,4 +149,7 @@ def configured_rules(
         *decoding.stop,
         *filter(None, [configured] if isinstance(configured, str) else configured),
     ]
-    return Rules(max_length, ends.tolist(), processors, sampler, stop_strings=stops)
+    processors, end_ids = [*decoding.processors, *processors], ends.tolist()
+    if grammar := decoding.grammar:
+        processors, end_ids = [grammar.mask, *processors], [*end_ids, *grammar.ends]
+    return Rules(max_length, end_ids, processors, sampler, stop_strings=stops, grammar=grammar)

@@ -12,10 +12,10 @@ _CLEANED = 3  # the clean-up drops a space for the sake of up to so many charact
 class Transcript:
     """`text` is the part of the tokenizer's decoding that no later token can change."""
 
-    def __init__(self, tokenizer: Any, stops: Sequence[str]) -> None:
+    def __init__(self, tokenizer: Any, stops: Sequence[str], skips_special: bool = True) -> None:
         self.text = ""
         self.ends: list[int] = []  # the text's length after each token
-        self._tokenizer = tokenizer
+        self._tokenizer, self._skips_special = tokenizer, skips_special
         self._stops = stops
         self._longest = max(map(len, stops), default=0)
         # A token's text can depend on the one before, so the last piece is decoded again.
@@ -67,5 +67,7 @@ class Transcript:
         return " " in raw[-_CLEANED:]
 
     def _decode(self, tokens: list[int], **options: bool) -> str:
-        text: str = self._tokenizer.decode(tokens, skip_special_tokens=True, **options)
+        text: str = self._tokenizer.decode(
+            tokens, skip_special_tokens=self._skips_special, **options
+        )
         return text

@@ -1,5 +1,7 @@
 """The server's Prometheus counters. docs/serving.md says how to read them."""
 
+from collections.abc import Sequence
+
 from prometheus_client import Counter, Gauge
 
 from hvd.base.tree import Tree
@@ -12,11 +14,11 @@ FAULTS = Counter("hvd_faults", "Steps in which drafting failed.")
 OPEN_REQUESTS = Gauge("hvd_open_requests", "Requests with a state.", multiprocess_mode="livesum")
 
 
-def count_draft(chain: Tree, accepted: int, is_sampled: bool, head: str) -> None:
-    sources = {node: chain.source_of(node) for node in range(1, len(chain))}
+def count_draft(tree: Tree, path: Sequence[int], is_sampled: bool, head: str) -> None:
+    sources = {node: tree.source_of(node) for node in range(1, len(tree))}
     for source in set(sources.values()):
         nodes = [node for node in sources if sources[node] == source]
         labels = head if source == "drafter" else source, "sampled" if is_sampled else "greedy"
         DRAFTED.labels(*labels).inc(len(nodes))
-        PREDICTED.labels(*labels).inc(sum(chain.chances[node] for node in nodes))
-        ACCEPTED.labels(*labels).inc(sum(node <= accepted for node in nodes))
+        PREDICTED.labels(*labels).inc(sum(tree.chances[node] for node in nodes))
+        ACCEPTED.labels(*labels).inc(sum(node in path for node in nodes))

@@ -185,12 +185,12 @@ class Proposer:
         context, root = self._open[row.name], self._known([row.tokens[-row.gained - 1]])[0]
         planned = self._planned.pop(row.name, Tree.chain(root))
         verified = planned.only(planned.path_along(row.draft))
-        accepted = min(row.gained, len(verified)) - 1
+        path = range(min(row.gained, len(verified)))
         context.commit(self._known(row.tokens[context.length :]))
-        self._policy.learn(context, verified, range(accepted + 1), predictions)
+        self._policy.learn(context, verified, path, predictions)
         if len(verified) > 1:
             kind = self._head.kind if self._head else ""
-            counters.count_draft(self._as_shipped.apply(verified), accepted, row.is_sampled, kind)
+            counters.count_draft(self._as_shipped.apply(verified), path, row.is_sampled, kind)
         return context
 
     def _known(self, tokens: Tokens) -> list[int]:

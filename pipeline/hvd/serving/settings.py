@@ -37,9 +37,16 @@ class ServingSettings(Settings):
         """Before the model loads, and long before the cache is saved."""
         make_policy(self.method_for(predictor), predictor)
         self.first_cache(predictor, vocabulary)
-        if path := self.cache_file:
-            if not self.remember:
-                raise HVDError("A server that does not remember has no cache to save; drop one.")
-            folder = next(parent for parent in path.parents if parent.exists())
-            if not folder.is_dir() or not os.access(folder, os.W_OK):
-                raise HVDError(f"Cannot write the cache {path}; name a file in a writable folder.")
+        writable_cache_file(self.cache, self.remember)
+
+
+def writable_cache_file(cache: str | None, remember: bool) -> Path | None:
+    if not cache:
+        return None
+    if not remember:
+        raise HVDError("A server that does not remember has no cache to save; drop one.")
+    path = Path(cache).expanduser().absolute()
+    folder = next(parent for parent in path.parents if parent.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise HVDError(f"Cannot write the cache {path}; name a file in a writable folder.")
+    return path

@@ -36,7 +36,7 @@ class Handover:
         self.lengths = [0] * rows  # so that the drafter still reads all of the prompt
         return self
 
-    def restart(self, row: int, shared: int = 0) -> None:
+    def restart(self, row: int) -> None:
         session, padding = self._session, self._paddings[row]
         session.restart(row)
         if isinstance(session, StockSession):

@@ -58,6 +58,17 @@ class Scores(NamedTuple):
     hidden: torch.Tensor | None  # the tapped layers' inputs side by side, one row per block token
 
 
+class Prefix(NamedTuple):
+    """The keys and values of a sequence's first tokens, apart from any session."""
+
+    memory: torch.Tensor
+    length: int
+    is_shared: bool = True  # so whoever goes on from it must copy it
+
+    def cut(self, length: int, is_shared: bool) -> "Prefix":
+        return Prefix(self.memory, min(self.length, length), is_shared)
+
+
 class Session(Protocol):
     """The keys and values of some sequences, each in a row. Every `verify` needs its `keep`."""
 
@@ -74,8 +85,8 @@ class Session(Protocol):
     def rewind(self, row: int, tokens: int) -> None:
         """Forget the last tokens."""
 
-    def restart(self, row: int, shared: int = 0) -> None:
-        """Give the row to a new sequence. Its first `shared` tokens are the same, and may stay."""
+    def restart(self, row: int) -> None:
+        """Give the row to a new sequence."""
 
 
 class Target(Protocol):

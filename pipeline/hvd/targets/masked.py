@@ -55,10 +55,6 @@ class MaskedSession(SlotSession):
         self._taps = taps
         self._cache = _SlotCache(rows, tokens, target.own_pass.config.num_hidden_layers)
 
-    def restart(self, row: int, shared: int = 0) -> None:
-        """Nothing stays: a model's own pass may change with its adapters."""
-        super().restart(row)
-
     def _memory_of(self, row: int) -> Sequence[Tensor]:
         return [memory[row] for memory in self._cache.memories.values()]
 

@@ -14,9 +14,9 @@ from hvd.native.compact import INT8, PanelLinear
 from hvd.native.int8_blocks import BLOCK, BLOCK_WORDS
 from hvd.native.job import JOB, LAYER, QUERIES, ROW
 from hvd.native.threads import ThreadBudget, on_all_threads, place, yield_address
-from hvd.targets.interface import Block, Drafts, Scores, Session
+from hvd.targets.interface import Block, Drafts, Prefix, Scores, Session
 from hvd.targets.lean.model import Layer, LeanModel
-from hvd.targets.slots import KeysAndValues, SlotSession, by_row
+from hvd.targets.slots import PROMPT_CHUNK, KeysAndValues, ResumableSession, by_row
 
 _ALIGNMENT = 32  # the widest panel, and two vectors for the halves of a rotation
 
@@ -156,7 +156,7 @@ class NativeTarget:
         return np.array(rows, ROW), np.array(queries, QUERIES)
 
 
-class NativeSession(SlotSession):
+class NativeSession(ResumableSession):
     """Nothing is padded: each row has its own memory, and none past a block's end is read."""
 
     def __init__(self, target: NativeTarget, rows: int, tokens: int, taps: Sequence[int]) -> None:
@@ -166,11 +166,23 @@ class NativeSession(SlotSession):
         self._target = target
         self._taps = taps
 
+    def restart(self, row: int) -> None:
+        self._memories[row], self.lengths[row] = self._target.new_memory(0), 0
+
+    def prefix(self, row: int) -> Prefix:
+        return Prefix(self._memories[row], self.lengths[row])
+
+    def resume(self, row: int, prefix: Prefix, expected: int) -> None:
+        self._memories[row], self.lengths[row] = prefix.memory, prefix.length
+        if prefix.is_shared:
+            self._move(row, max(prefix.length, expected))
+
+    def _to_share_a_pass(self, blocks: Mapping[int, Block]) -> Mapping[int, Block]:
+        fits = sum(len(block.unseen) for block in blocks.values()) <= PROMPT_CHUNK
+        return blocks if fits else super()._to_share_a_pass(blocks)
+
     def _memory_of(self, row: int) -> Sequence[Tensor]:
         return [self._memories[row]]
-
-    def _forget_from(self, row: int, position: int) -> None:
-        pass
 
     def _reserve(self, row: int, tokens: int, like: KeysAndValues) -> None:
         self._room(row, tokens)
@@ -184,12 +196,15 @@ class NativeSession(SlotSession):
         return by_row(logits, tapped.to(model.dtype) if self._taps else None, blocks)
 
     def _room(self, row: int, more: int) -> Tensor:
-        old, length = self._memories[row], self.lengths[row]
-        if length + more > old.shape[2]:
-            tokens = max(length + more, self._expected, old.shape[2] * 3 // 2)
-            self._memories[row] = self._target.new_memory(tokens)
-            self._memories[row][:, :, :length] = old[:, :, :length]
+        room, needed = self._memories[row].shape[2], self.lengths[row] + more
+        if needed > room:
+            self._move(row, max(needed, self._expected, room * 3 // 2))
         return self._memories[row]
+
+    def _move(self, row: int, room: int) -> None:
+        old, length = self._memories[row], self.lengths[row]
+        self._memories[row] = self._target.new_memory(room)
+        self._memories[row][:, :, :length] = old[:, :, :length]
 
 
 def _matrices(layer: Layer) -> tuple[object, ...]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hvd.base.transfers import to_device
-from hvd.targets.interface import Block, Scores
+from hvd.targets.interface import Block, Prefix, Scores, Session
 
 PROMPT_CHUNK = 512  # bounds the mask and the activations of a long prompt
 MOST_UNSEEN = 16  # in a shared pass; prompts differ too much in length to be padded to one
@@ -57,7 +57,7 @@ class SlotSession(ABC):
         }
 
     def verify(self, blocks: Mapping[int, Block]) -> dict[int, Scores]:
-        short = {row: block for row, block in blocks.items() if len(block.unseen) <= MOST_UNSEEN}
+        short = self._to_share_a_pass(blocks)
         scores = self._run(short) if short else {}
         return {row: scores.get(row) or self._run_long(row, blocks[row]) for row in blocks}
 
@@ -72,17 +72,13 @@ class SlotSession(ABC):
     def rewind(self, row: int, tokens: int) -> None:
         self.lengths[row] -= tokens
 
-    def restart(self, row: int, shared: int = 0) -> None:
-        # An overflow spoils all of its pass, and even a masked NaN would reach the next sequence.
-        # Wherever it began, it shows in the last layer.
-        if shared and not self._memory_of(row)[-1][-1, ..., :shared, :].isfinite().all():
-            shared = 0
-        self._forget_from(row, shared)
-        self.lengths[row] = shared
-
-    def _forget_from(self, row: int, position: int) -> None:
+    def restart(self, row: int) -> None:
         for memory in self._memory_of(row):
-            memory[..., position:, :].zero_()
+            memory.zero_()  # even a masked NaN would reach the next sequence
+        self.lengths[row] = 0
+
+    def _to_share_a_pass(self, blocks: Mapping[int, Block]) -> Mapping[int, Block]:
+        return {row: block for row, block in blocks.items() if len(block.unseen) <= MOST_UNSEEN}
 
     def _run(self, blocks: Mapping[int, Block]) -> dict[int, Scores]:
         scores = self._score(blocks)
@@ -99,6 +95,31 @@ class SlotSession(ABC):
         logits, hidden = self._run({row: Block(unseen, block.tree)})[row]
         parts = [part for part in (*tapped, hidden) if part is not None]
         return Scores(logits, torch.cat(parts) if parts else None)
+
+
+class ResumableSession(SlotSession):
+    """One on our own forward pass. A model's own may change with its adapters, so keeps nothing."""
+
+    @abstractmethod
+    def prefix(self, row: int) -> Prefix:
+        """It stays valid, whatever becomes of the row."""
+
+    @abstractmethod
+    def resume(self, row: int, prefix: Prefix, expected: int) -> None:
+        """Starts an empty row from the prefix. `expected` is its final length, not a limit."""
+
+
+def prefix_of(session: Session, row: int) -> Prefix | None:
+    return session.prefix(row) if isinstance(session, ResumableSession) else None
+
+
+def restart_from(session: Session, row: int, prefix: Prefix | None, expected: int = 0) -> None:
+    session.restart(row)
+    if prefix and prefix.length and isinstance(session, ResumableSession):
+        # An overflow spoils all of its pass. Wherever it began, it shows in the last layer.
+        is_sound = prefix.memory[-1, -1, : prefix.length].isfinite().all()
+        if is_sound:
+            session.resume(row, prefix, expected)
 
 
 class Inputs(NamedTuple):

@@ -53,7 +53,7 @@ class StepwiseSession:
         if tokens:
             raise NotImplementedError("generate never goes back")
 
-    def restart(self, row: int, shared: int = 0) -> None:
+    def restart(self, row: int) -> None:
         self.lengths[row] = 0
 
     def _run(self, row: int, block: Block) -> Scores:

@@ -84,8 +84,7 @@ class StockSession:
             self._caches[row].crop(-tokens)
             self.lengths[row] -= tokens
 
-    def restart(self, row: int, shared: int = 0) -> None:
-        """Nothing stays: a model's own pass may change with adapters or the prompt's length."""
+    def restart(self, row: int) -> None:
         self._caches[row], self.lengths[row] = self._new_cache(), 0
 
     def adopt(self, row: int, cache: Any) -> None:

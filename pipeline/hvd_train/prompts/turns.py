@@ -3,12 +3,15 @@
 import sys
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
+
+import numpy as np
 
 from hvd.base.errors import HVDError
 from hvd.cache.automaton import Ints
 from hvd.requests.chat import Chat, TooLong
-from hvd.targets.loading import context_limit
+from hvd.targets.loading import context_limit, tokenizer_fingerprint
 from hvd_train.common.config import Config
 from hvd_train.common.corpus import common_length
 from hvd_train.common.target import target_config
@@ -73,6 +76,8 @@ class TurnEncoder:
         if not conversation.continues:
             self._previous = Encoded()
         try:
+            if isinstance(conversation, Call) and self._can_use_ids(conversation):
+                return [self._logged_turn(conversation)], None
             if conversation.context:
                 messages = self._cut_to_fit(messages, tools, conversation.context)
             for end in self._request_ends(conversation):
@@ -91,6 +96,23 @@ class TurnEncoder:
         except HVDError as error:
             return turns, str(error)
         return turns, None
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        return tokenizer_fingerprint(self.chat.tokenizer)
+
+    def _can_use_ids(self, call: Call) -> bool:
+        return bool(call.token_ids) and call.tokenizer == self._fingerprint
+
+    def _logged_turn(self, call: Call) -> Turn:
+        if not all(min(ids) >= 0 and max(ids) < 2**31 for ids in call.token_ids):
+            raise HVDError("Its token ids are out of range.")
+        prompt, output = (np.array(ids, np.int32) for ids in call.token_ids)
+        if len(prompt) > self._max_tokens:
+            raise TooLong(str(len(prompt)), self._max_tokens)
+        shared = common_length(self._previous.ids, prompt)
+        self._previous = Encoded(ids=prompt)
+        return Turn(shared, prompt[shared:].copy(), output if self._outputs else None, call.time)
 
     def _request_ends(self, conversation: Conversation) -> list[int]:
         messages = conversation.messages

@@ -66,7 +66,7 @@ def proposals(
     tokens, output = trace.request.prompt_ids.tolist(), trace.output.tolist()
     session, unseen = model.target.open(1, len(tokens) + len(output), drafter.taps), tokens[:-1]
     drafting = drafter.open(1, successors, False)
-    drafting.start(0, 0)
+    drafting.start(0)
     request = Request(tokens, Rules(len(tokens) + model.room_after(len(tokens))))
     for first in range(0, len(output), _TOKENS_PER_PASS):
         part = output[first : first + _TOKENS_PER_PASS]

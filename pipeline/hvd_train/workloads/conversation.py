@@ -1,5 +1,6 @@
 """What reading a workload yields."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -55,6 +56,8 @@ class Call(Conversation):
     is_retold: bool = False  # later rows of its session may repeat it, with their own time
     response_id: str | None = None
     follows: str | None = None  # the response or server-side conversation that holds its history
+    token_ids: Sequence[list[int]] = ()  # of the prompt and of the output, if the log has them
+    tokenizer: str | None = None  # the fingerprint of the one that those are from
 
     @classmethod
     def of(cls, conversation: Conversation, **changes: Any) -> Self:

@@ -58,7 +58,7 @@ def test_a_request_speeds_up_only_its_own_tenants_later_ones(
 
     forgetful = Decoder(model, predictor=predictor, method=method, remember=False)
     assert cycles(forgetful) == cycles(forgetful) > second
-    assert forgetful._tenant.last_turn._kept is None
+    assert not forgetful._runtime.prefix_cache.size
 
 
 def test_an_empty_cache_is_saved_and_loaded(tmp_path):

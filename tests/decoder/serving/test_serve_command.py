@@ -157,7 +157,7 @@ def test_bad_options_are_named(finished, monkeypatch, options, message):
 
 def test_wrong_bundles_and_models_are_named(finished, model_folder, tmp_path):
     assert "not a bundle" in error_of(hvd("serve", "--bundle", tmp_path))
-    serve = ["serve", "--bundle", finished.bundle]
+    serve = ["serve", "--engine", "vllm", "--bundle", finished.bundle]
     assert "not an EAGLE3 head" in error_of(hvd(*serve, "--head", model_folder))
     tiny_tokenizer(extra=["<other>"]).save_pretrained(save_tiny(tmp_path / "other"))
     assert "another tokenizer" in error_of(hvd(*serve, "--model", tmp_path / "other"))

@@ -71,8 +71,6 @@ def plan_launch(
     is_adaptive: bool = False,
 ) -> Launch:
     """For the installed vLLM, or else the newest. The user's `options` win over our defaults."""
-    if head and not uses_head:
-        raise HVDError("--head and --no-head are both given; remove one.")
     if options and not options[0].startswith("-"):
         raise HVDError(f"{options[0]} is not an option; to replace the target, use --model.")
     given = {_name(option) for option in options}

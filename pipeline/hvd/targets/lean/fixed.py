@@ -25,39 +25,25 @@ class FixedTarget(LeanTarget):
         super().__init__(model)
         self.graphs = graphs
         self.memory = model.new_memory(1, 0)
-        # The session whose keys and values are in the buffer. A parked one gives way.
+        # The session whose keys and values are in the buffer.
         self._owner: Callable[[], object] = lambda: None
-        self._is_parked = False
 
     def open(self, rows: int, tokens: int, taps: Sequence[int] = ()) -> Session:
-        if rows > 1 or not self._is_free:
+        if rows > 1 or self._owner():
             return super().open(rows, tokens, taps)
         if tokens > self.memory.shape[3]:
             self.release()  # so that two buffers are never held
         self.memory.zero_()  # an overflow in the last request must not reach this one
         self.make_room(tokens)
         session = FixedSession(self, taps)
-        self._owner, self._is_parked = weakref.ref(session), False
+        self._owner = weakref.ref(session)
         return session
-
-    @property
-    def _is_free(self) -> bool:
-        return self._is_parked or not self._owner()
-
-    def park(self) -> None:
-        self._is_parked = True
-
-    def reclaim(self, session: Session) -> bool:
-        """False if another has taken the buffer meanwhile."""
-        if self._owner() is session:
-            self._is_parked = False
-        return self._owner() is session
 
     def release(self) -> None:
         """Gives the buffer's memory back, unless a request is using it."""
-        if self._is_free:
+        if not self._owner():
             self.graphs.clear()
-            self.memory, self._owner = self.model.new_memory(1, 0), lambda: None
+            self.memory = self.model.new_memory(1, 0)
 
     def make_room(self, tokens: int) -> None:
         old = self.memory
@@ -85,7 +71,7 @@ class FixedTarget(LeanTarget):
 
 
 class FixedSession(LeanSession):
-    """It holds no buffer of its own, so a parked one keeps no memory from being freed."""
+    """It works in the target's buffer."""
 
     def __init__(self, target: FixedTarget, taps: Sequence[int]) -> None:
         self._target = target

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 
 from hvd.base.transfers import to_device
-from hvd.targets.interface import Block, Drafts, Scores, Session
+from hvd.targets.interface import Block, Drafts, Prefix, Scores, Session
 from hvd.targets.lean.model import LeanModel
-from hvd.targets.slots import KeysAndValues, SlotSession, by_row, pad_blocks, tree_rows
+from hvd.targets.slots import KeysAndValues, ResumableSession, by_row, pad_blocks, tree_rows
 
 
 class LeanTarget:
@@ -22,7 +22,7 @@ class LeanTarget:
         return LeanSession(self.model, rows, taps, tokens)
 
 
-class LeanSession(SlotSession):
+class LeanSession(ResumableSession):
     def __init__(self, model: LeanModel, rows: int, taps: Sequence[int], tokens: int = 0) -> None:
         super().__init__(rows)
         self._memory = model.new_memory(rows, tokens)
@@ -32,6 +32,14 @@ class LeanSession(SlotSession):
     @property
     def memory(self) -> Tensor:
         return self._memory
+
+    def prefix(self, row: int) -> Prefix:
+        return Prefix(self.memory[:, row, :, : self.lengths[row]].clone(), self.lengths[row])
+
+    def resume(self, row: int, prefix: Prefix, expected: int) -> None:
+        self._make_room(prefix.length)
+        self.memory[:, row, :, : prefix.length] = prefix.memory[:, :, : prefix.length]
+        self.lengths[row] = prefix.length
 
     def _memory_of(self, row: int) -> Sequence[Tensor]:
         return [self.memory[:, row]]

@@ -11,6 +11,7 @@ from hvd_train.workloads.logs import (
     claude_code,
     codex,
     gemini_cli,
+    hvd_server,
     langfuse,
     litellm,
     otel,
@@ -30,6 +31,7 @@ class LogFormat:
 
 # The first that recognises a row reads it.
 LOG_FORMATS = (
+    LogFormat("hvd_server", hvd_server.recognises, hvd_server.read),
     LogFormat("claude_code", claude_code.recognises, claude_code.read, is_events=True),
     LogFormat("codex", codex.recognises, codex.read, is_events=True),
     LogFormat("gemini_cli", gemini_cli.recognises, gemini_cli.read, is_events=True),

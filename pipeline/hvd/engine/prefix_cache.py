@@ -1,0 +1,77 @@
+"""Keeps the keys and values of ended requests, since a conversation's next turn repeats them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+
+from hvd.base.machine import free_bytes
+from hvd.drafters.interface import Prefixes
+from hvd.engine.tenant import Tenant
+
+MOST_CONVERSATIONS = 64  # of one tenant
+_SHARE_OF_FREE_MEMORY = 0.25
+
+Tokens = Sequence[int] | np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Conversation:
+    tokens: np.ndarray  # those that the target has read, and the one after them
+    prompt_length: int
+    prefixes: Prefixes  # the target's, and then the drafter's
+    order: int = field(default_factory=count().__next__)
+
+    @property
+    def size(self) -> int:
+        return sum(prefix.memory.nbytes for prefix in self.prefixes if prefix)
+
+
+class PrefixCache:
+    """Tenants share its budget, and nothing else. The conversation that ended first goes first."""
+
+    def __init__(self, device: torch.device, most_bytes: int | None = None) -> None:
+        self.most_bytes, self._device = most_bytes, device
+        self._kept = WeakKeyDictionary[Tenant, list[Conversation]]()
+
+    @property
+    def size(self) -> int:
+        return sum(each.size for kept in self._kept.values() for each in kept)
+
+    def keep(self, tenant: Tenant, conversation: Conversation) -> None:
+        if self.most_bytes is None:
+            self.most_bytes = int(_SHARE_OF_FREE_MEMORY * free_bytes(self._device))
+        if conversation.size > self.most_bytes:
+            return
+        kept = self._kept.setdefault(tenant, [])
+        kept.append(conversation)
+        del kept[:-MOST_CONVERSATIONS]
+        while self.size > self.most_bytes:
+            min(filter(None, self._kept.values()), key=lambda each: each[0].order).pop(0)
+
+    def find(self, tenant: Tenant, prompt: Tokens) -> tuple[int, Conversation | None]:
+        """The most tokens that a kept conversation saves, and the newest one that does."""
+        ids = np.asarray(prompt)
+        found = ((reusable(each.tokens, ids), each) for each in self._kept.get(tenant, [])[::-1])
+        return max(found, key=lambda pair: pair[0], default=(0, None))
+
+    def take(self, tenant: Tenant, conversation: Conversation, length: int) -> Prefixes:
+        """A next turn takes the memory over. A request that only begins alike must copy it."""
+        goes_on = length + 1 >= min(conversation.prompt_length, len(conversation.tokens))
+        if goes_on:
+            self._kept[tenant].remove(conversation)
+        return cut(conversation.prefixes, length, is_shared=not goes_on)
+
+
+def reusable(earlier: Tokens, prompt: Tokens) -> int:
+    """One less than they share, since a head's row holds the following token too."""
+    most = min(len(earlier), len(prompt))
+    differences = np.flatnonzero(np.not_equal(earlier[:most], prompt[:most]))
+    return max(0, int(differences[0] if len(differences) else most) - 1)
+
+
+def cut(prefixes: Prefixes, length: int, is_shared: bool) -> Prefixes:
+    return [prefix and prefix.cut(length, is_shared) for prefix in prefixes]

@@ -1,0 +1,1 @@
+"""HVD's own server, which speaks OpenAI's API."""

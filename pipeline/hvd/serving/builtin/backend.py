@@ -1,0 +1,164 @@
+"""The served model, its bundle, and an engine for each API key."""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hvd.allocation.policy import Policy
+from hvd.base.errors import HVDError
+from hvd.base.files import digest
+from hvd.base.machine import pick_device
+from hvd.base.settings import DraftSettings
+from hvd.bundle.predictor import Predictor
+from hvd.bundle.warm_cache import WarmCache, load_cache, save_cache
+from hvd.engine.loading import load_runtime
+from hvd.engine.loop import Engine
+from hvd.engine.methods import make_policy
+from hvd.engine.runtime import Runtime
+from hvd.engine.tenant import Tenant
+from hvd.requests.chat import Chat
+from hvd.requests.request import Request
+from hvd.requests.rules import Rules
+from hvd.serving.builtin.protocol import ApiError
+from hvd.serving.builtin.settings import ServerSettings
+from hvd.serving.settings import writable_cache_file
+from hvd.targets.loading import context_limit, load_config, load_model, load_tokenizer
+from hvd.targets.model import Model
+
+_CHUNK_ON_CPU, _CHUNK_ON_GPU = 128, 1024  # prompt tokens in a step, for which all others wait
+_WARM_UP_TOKENS = 8
+_OF_THE_MODEL = (
+    "costs",
+    "fingerprint",
+    "grammars",
+    "prefix_cache",
+)  # what a new runtime takes over
+
+
+class Backend:
+    """Other threads than the engine's may only read it."""
+
+    def __init__(self, settings: ServerSettings) -> None:
+        self._settings = settings
+        self._cache_file = writable_cache_file(settings.cache, settings.remember)
+        predictor = self._first_predictor()
+        target = predictor.bundle.manifest.target if predictor else None
+        self.name = name = settings.model or (target.model if target else "")
+        self.revision = target.revision if target and not settings.model else None
+        self.names = [*filter(None, [settings.served_model_name]), name]
+        self.tokenizer, config = (
+            load_tokenizer(name, self.revision),
+            load_config(name, self.revision),
+        )
+        limit = context_limit(config.get_text_config())
+        self.context_limit = settings.max_model_len or limit
+        if self.context_limit > limit:
+            raise HVDError(f"--max-model-len is past the model's context of {limit}; lower it.")
+        if predictor:
+            predictor.check_tokens(config.get_text_config().vocab_size, self.tokenizer)
+        self._policy_for(predictor)  # a wrong method must not wait for the weights
+        device = pick_device(settings.device)
+        usual = torch.float32 if device.type == "cpu" else config.dtype or torch.float32
+        dtype = settings.dtype or (target.dtype if target else usual)
+        self.model = Model(load_model(name, dtype, str(device), self.revision, settings.quantize))
+        self.runtime = self._load_runtime(predictor)
+        if settings.prefix_cache_gb is not None:
+            self.runtime.prefix_cache.most_bytes = int(1e9 * settings.prefix_cache_gb)
+        keys: list[str | None] = [*settings.api_key] or [None]
+        self._use(predictor, self.runtime, {key: self._first_cache(key) for key in keys})
+
+    def check_name(self, name: str | None) -> None:
+        if name and name not in self.names:
+            message = f"There is no model {name[:200]!r}; use {self.names[0]}."
+            raise ApiError(message, "model", 404, "model_not_found")
+
+    def reload(self) -> None:
+        """Takes up the bundle as it is now. Running requests end under the old one."""
+        predictor = Predictor.load(str(self._settings.bundle))
+        runtime, old = self._load_runtime(predictor), self.runtime
+        vars(runtime).update({key: it for key, it in vars(old).items() if key in _OF_THE_MODEL})
+        caches = {
+            key: runtime.warm.followed_by(tenant.contents()) if tenant.learns else runtime.warm
+            for key, tenant in self._tenants.items()
+        }
+        self._use(predictor, runtime, caches)
+
+    def plain_engine(self) -> Engine:
+        """One that shares nothing with any other request, and drafts nothing."""
+        empty = WarmCache.empty(self.model.vocabulary)
+        tenant = Tenant(self.runtime.cache_settings, empty, learns=False)
+        return Engine(self.runtime, Policy(), tenant, prompt_chunk=self._chunk)
+
+    def save_caches(self) -> None:
+        for key, tenant in self._tenants.items():
+            if path := self._file_of(key):
+                save_cache(path, tenant.contents(), self.model.vocabulary, self.runtime.fingerprint)
+
+    @property
+    def _chunk(self) -> int:
+        return _CHUNK_ON_CPU if self.model.target.device.type == "cpu" else _CHUNK_ON_GPU
+
+    def _first_predictor(self) -> Predictor | None:
+        """Beside a model, an empty folder is where a bundle is yet to come."""
+        bundle, model = self._settings.bundle, self._settings.model
+        if bundle is None:
+            return None
+        folder = Path(bundle).expanduser()
+        if model and folder.is_dir() and not any(folder.iterdir()):
+            print(f"{folder} is empty; serving without a bundle until it has one.", file=sys.stderr)
+            return None
+        return Predictor.load(bundle)
+
+    def _policy_for(self, predictor: Predictor | None) -> Policy:
+        usual = predictor.bundle.manifest.method if predictor else "frequency_hybrid"
+        return replace(make_policy(self._settings.method or usual, predictor), cuts="always")
+
+    def _load_runtime(self, predictor: Predictor | None) -> Runtime:
+        head, no_head = self._settings.head, self._settings.no_head
+        drafter = DraftSettings(model=head) if head or no_head else None
+        return load_runtime(self.model, self.tokenizer, predictor, drafter)
+
+    def _file_of(self, key: str | None) -> Path | None:
+        path = self._cache_file
+        if path and len(set(self._settings.api_key)) > 1:
+            return path.with_stem(f"{path.stem}-{digest(key)[:8]}")
+        return path
+
+    def _first_cache(self, key: str | None) -> WarmCache:
+        runtime, path = self.runtime, self._file_of(key)
+        if not path or not path.exists():
+            return runtime.warm
+        return runtime.warm.followed_by(
+            load_cache(path, self.model.vocabulary, runtime.fingerprint)
+        )
+
+    def _use(
+        self, predictor: Predictor | None, runtime: Runtime, caches: dict[str | None, WarmCache]
+    ) -> None:
+        """Nothing changes unless all of it works."""
+        policy, settings = self._policy_for(predictor), self._settings
+        self._warm_up(runtime, policy)
+        self._tenants = {
+            key: Tenant(runtime.cache_settings, cache, settings.remember)
+            for key, cache in caches.items()
+        }
+        self.engines = {
+            key: Engine(runtime, policy, tenant, settings.max_num_seqs, prompt_chunk=self._chunk)
+            for key, tenant in self._tenants.items()
+        }
+        manifest = predictor.bundle.manifest if predictor else None
+        self.template_options: dict[str, Any] = manifest.template_options if manifest else {}
+        self.runtime, self.chat = runtime, Chat(self.tokenizer, self.template_options)
+
+    def _warm_up(self, runtime: Runtime, policy: Policy) -> None:
+        """No request should wait for the compiler, or be the first to find a fault."""
+        runtime.prepare(policy)
+        tenant = Tenant(runtime.cache_settings, WarmCache.empty(self.model.vocabulary))
+        engine, prompt = Engine(runtime, policy, tenant, rows=2), [1, 2] * _WARM_UP_TOKENS
+        self.model.rules_for(prompt, 1)
+        engine.add(*(Request(prompt[:], Rules(len(prompt) + _WARM_UP_TOKENS)) for _ in range(3)))
+        while not engine.is_idle:
+            engine.step()

@@ -1,0 +1,164 @@
+"""Splits a model's text into reasoning, content and tool calls, while it comes."""
+
+import json
+import re
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from hvd.requests.chat import Tools
+
+# Response templates, in transformers' format, for tokenizers that bring none.
+_REASONING = {"open_pattern": r"\A\s*<think>", "close": "</think>"}
+_JSON_CALL = {"open": "<tool_call>", "close": "</tool_call>", "content": "json", "repeats": True}
+_XML_CALL = {
+    "open_pattern": r"<tool_call>\s*<function=(?P<name>[^>\n]+)>",
+    "close": "</tool_call>",
+    "content": "xml-inline",
+    "content_args": {
+        "tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"
+    },
+    "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
+    "repeats": True,
+}
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_TAG_ENDS = re.compile("(?<=>)")
+_MALFORMED = (AttributeError, KeyError, RecursionError, TypeError, ValueError)
+
+
+@dataclass
+class Reply:
+    """A message, or a piece of one."""
+
+    content: str = ""
+    reasoning: str = ""
+    calls: list[dict[str, Any]] = field(default_factory=list)  # as in OpenAI's stream
+
+    def __bool__(self) -> bool:
+        return bool(self.content or self.reasoning or self.calls)
+
+    def extend(self, more: "Reply") -> None:
+        self.content += more.content
+        self.reasoning += more.reasoning
+        self.calls += more.calls
+
+
+class ReplyParser:
+    """What begins like a tool call and turns out to be none is content, so no text is lost.
+
+    Without `tags` it knows only bare calls: JSON that is all of the content, as Llama writes them.
+    """
+
+    def __init__(
+        self, tools: Tools = (), one_call: bool = False, tags: Any = None, strips: bool = False
+    ) -> None:
+        self.whole, self._new = Reply(), Reply()
+        self._names = {tool["function"]["name"] for tool in tools}
+        self._one_call, self._tags, self._strips = one_call, tags, strips
+        self._unreported = ""  # what `tags` has been given, and has not yet given back
+        self._is_in_call = False
+        self._held = Reply()  # whitespace that may turn out to end its part, or a bare call
+
+    @classmethod
+    def for_chat(cls, tokenizer: Any, prompt: Sequence[int], tools: Tools, one_call: bool) -> Self:
+        """A tokenizer with its own response template must be fed its special tokens too."""
+        if template := getattr(tokenizer, "response_template", None):
+            tags = tokenizer.get_response_parser(prefix=tokenizer.decode(prompt), tools=tools)
+            return cls(tools, one_call, tags, strips=True)
+        fields: dict[str, Any] = {"content": {}, "reasoning": _REASONING}
+        if tools:
+            is_xml = "<function=" in str(tokenizer.chat_template)
+            fields["tool_calls"] = _XML_CALL if is_xml else _JSON_CALL
+        is_thinking = tokenizer.decode(prompt[-16:]).rstrip().endswith("<think>")
+        template = {"start_anchor": "\n", "fields": fields}
+        prefix = "\n<think>" if is_thinking else ""
+        return cls(
+            tools, one_call, tokenizer.get_response_parser(template, prefix=prefix, tools=tools)
+        )
+
+    def feed(self, text: str, finish_reason: str | None = None) -> Reply:
+        """Returns what has become certain."""
+        self._new = Reply()
+        for piece in _TAG_ENDS.split(text):
+            self._unreported += piece
+            self._parse(piece)
+        if finish_reason:
+            if finish_reason == "length" and self._is_in_call:
+                self._tags = None
+            self._parse(None)
+            self._finish()
+        return self._new
+
+    def _parse(self, piece: str | None) -> None:
+        """None is the end of the text."""
+        if self._tags:
+            try:
+                for event in self._tags.finalize()[1] if piece is None else self._tags.feed(piece):
+                    self._take(event)
+                return
+            except _MALFORMED:
+                self._tags = None
+        text, self._unreported = self._unreported, ""
+        self._add_text("content", text)
+
+    def _take(self, event: Mapping[str, Any]) -> None:
+        kind, name = event["type"], event["field"]
+        self._is_in_call = name == "tool_calls" and kind != "region_close"
+        if kind == "region_chunk" and name != "tool_calls":
+            self._add_text("reasoning" if name in _REASONING_FIELDS else "content", event["text"])
+            self._unreported = self._unreported.partition(event["text"])[2]
+        elif kind == "region_close" and name != "content":
+            if name == "tool_calls":
+                self._add_calls(list(_functions(event["value"])))
+            self._unreported, self._strips = "", True
+
+    def _add_text(self, part: str, text: str) -> None:
+        text, is_first = getattr(self._held, part) + text, not getattr(self.whole, part)
+        if is_first and (self._strips or part == "reasoning"):
+            text = text.lstrip()
+        certain = text.rstrip() if self._tags or self._names else text
+        if is_first and part == "content" and self._names and text.lstrip().startswith(("{", "[")):
+            certain = ""
+        setattr(self._held, part, text[len(certain) :])
+        self._report(Reply(certain) if part == "content" else Reply(reasoning=certain))
+
+    def _add_calls(self, functions: list[dict[str, str]]) -> None:
+        for function in functions:
+            if not (self._one_call and self.whole.calls):
+                # Mistral's template insists on nine letters or digits.
+                call = {"id": secrets.token_hex(5)[:9], "type": "function", "function": function}
+                self._report(Reply(calls=[{"index": len(self.whole.calls), **call}]))
+
+    def _finish(self) -> None:
+        rest = self._held.content
+        with suppress(*_MALFORMED):
+            functions = [it for value in _json_values(rest) for it in _functions(value, bare=True)]
+            if functions and all(function["name"] in self._names for function in functions):
+                self._add_calls(functions)
+                return
+        self._report(Reply(rest.rstrip() if self.whole.calls else rest))
+
+    def _report(self, more: Reply) -> None:
+        self._new.extend(more)
+        self.whole.extend(more)
+
+
+def _functions(value: Any, bare: bool = False) -> Iterator[dict[str, str]]:
+    """From one call or a list, in any of the usual shapes. Raises if it is something else."""
+    for call in value if isinstance(value, list) and value else [value]:
+        call = call["function"] if isinstance(call.get("function"), dict) else call
+        name, arguments = call["name"], call.get("arguments", call.get("parameters"))
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        arguments = {} if arguments is None and not bare else arguments
+        if not isinstance(name, str) or not isinstance(arguments, dict):
+            raise TypeError("no tool call")
+        yield {"name": name, "arguments": json.dumps(arguments, ensure_ascii=False)}
+
+
+def _json_values(text: str) -> Iterator[Any]:
+    while text := text.lstrip("; \n"):
+        value, end = json.JSONDecoder().raw_decode(text)
+        yield value
+        text = text[end:]

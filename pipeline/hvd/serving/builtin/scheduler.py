@@ -1,0 +1,141 @@
+"""Runs the engines in one thread, and takes calls from others between two steps."""
+
+import logging
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from hvd.allocation.calibrator import Calibrator
+from hvd.base.errors import HVDError, first_line
+from hvd.engine.loop import Engine
+from hvd.serving import counters
+from hvd.serving.builtin.backend import Backend
+from hvd.serving.builtin.calls import Call, Choice
+from hvd.serving.builtin.protocol import ApiError
+
+_IDLE_SECONDS = 0.1
+
+log = logging.getLogger(__name__)
+
+
+class Scheduler:
+    """`check_room`, `submit` and `cancel` may be called from any thread."""
+
+    def __init__(
+        self, backend: Backend, most_running: int, most_waiting: int, record: Callable[[Call], None]
+    ) -> None:
+        self._backend, self._record = backend, record
+        self._most_running, self._most_open = most_running, most_running + most_waiting
+        self._orders = queue.SimpleQueue[Callable[[], None]]()
+        self._lock = threading.Lock()
+        self._calls: dict[Choice, Call] = {}  # of every open choice; it changes under the lock
+        self._waiting = deque[Choice]()
+        self._running: dict[Choice, Engine] = {}
+        self._suspects: set[Choice] = set()  # they were in a step that failed
+        self._as_shipped = Calibrator()  # it never learns, or drift would not show in the counters
+
+    def check_room(self, choices: int = 1) -> None:
+        if choices > self._most_open:
+            raise ApiError(f"n asks for {choices} choices, where {self._most_open} fit.", "n")
+        if len(self._calls) + choices > self._most_open:
+            message = f"The queue is full, with {len(self._calls)} open requests; try again soon."
+            raise ApiError(message, status=429, code="queue_full")
+
+    def submit(self, call: Call) -> None:
+        with self._lock:
+            self.check_room(len(call.choices))
+            self._calls |= dict.fromkeys(call.choices, call)
+            counters.OPEN_REQUESTS.set(len(self._calls))
+        self._orders.put(partial(self._waiting.extend, call.choices))
+
+    def cancel(self, call: Call) -> None:
+        """One that has ended is ignored."""
+        if any(choice in self._calls for choice in call.choices):
+            self._orders.put(
+                partial(self._fail, call, ApiError("The client has left.", status=499))
+            )
+
+    def step(self) -> None:
+        """A pass of each engine that has work. If none has, it waits a little for a call."""
+        with suppress(queue.Empty):
+            while True:
+                self._orders.get(not self._running and not self._waiting, _IDLE_SECONDS)()
+        while self._waiting and len(self._running) < self._most_running:
+            self._start(self._waiting.popleft())
+        for engine in dict.fromkeys(self._running.values()):
+            try:
+                engine.step()
+            except Exception as error:
+                self._recover(engine, error)
+        for choice in list(self._running):
+            self._report(choice)
+
+    def close(self) -> None:
+        for call in dict.fromkeys(self._calls.values()):
+            self._fail(call, ApiError("The server is stopping.", status=503))
+
+    def _start(self, choice: Choice) -> None:
+        call = self._calls[choice]
+        try:
+            choice.start(self._backend.tokenizer)
+        except Exception as error:
+            self._fail(call, ApiError.of(error))
+            return
+        self._running[choice] = engine = self._backend.engines[call.key]
+        engine.add(choice.request)
+
+    def _recover(self, engine: Engine, error: Exception) -> None:
+        """Each request goes on alone and without drafts. One that fails there too is at fault."""
+        counters.FAULTS.inc()
+        log.error("A step failed: %s.", first_line(error), exc_info=not isinstance(error, HVDError))
+        engine.abort(*engine.requests)
+        for choice in [choice for choice, its in self._running.items() if its is engine]:
+            if choice not in self._running or choice.request.finish_reason:
+                continue
+            if choice in self._suspects or not choice.is_intact:
+                self._fail(self._calls[choice], ApiError.of(error))
+            else:
+                self._suspects.add(choice)
+                self._running[choice] = self._backend.plain_engine()
+                self._running[choice].add(choice.request)
+
+    def _report(self, choice: Choice) -> None:
+        if not (call := self._calls.get(choice)):
+            return
+        try:
+            delta = choice.news()
+        except Exception as error:
+            self._fail(call, ApiError.of(error))
+            return
+        if not delta:
+            return
+        cycle, is_sampled = choice.request.cycles[-1], bool(choice.request.rules.sampler)
+        if cycle.drafted:
+            tree = self._as_shipped.apply(cycle.tree)
+            counters.count_draft(tree, cycle.path, is_sampled, "drafter")
+        if call.body.stream:
+            call.deliver(delta)
+        if delta.finish_reason:
+            self._close(choice)
+
+    def _fail(self, call: Call, error: ApiError) -> None:
+        for choice in [choice for choice in call.choices if choice in self._calls]:
+            call.error = error
+            if engine := self._running.get(choice):
+                engine.abort(choice.request)
+            with suppress(ValueError):
+                self._waiting.remove(choice)
+            self._close(choice)
+
+    def _close(self, choice: Choice) -> None:
+        self._running.pop(choice, None)
+        self._suspects.discard(choice)
+        with self._lock:
+            call = self._calls.pop(choice)
+            counters.OPEN_REQUESTS.set(len(self._calls))
+        if not any(other in self._calls for other in call.choices):
+            self._record(call)
+            call.deliver(None)
