@@ -3,18 +3,17 @@
 import hashlib
 import io
 import re
-import socket
 import subprocess
 import sys
 import tarfile
 import tempfile
-import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
 from huggingface_hub import snapshot_download
 
+from http_server import http_server
 from hvd.base.errors import HVDError
 from hvd.base.files import atomic_file
 from hvd.native.threads import native_threads
@@ -79,28 +78,15 @@ class LlamaCpp:
             run(self.program("lookup-create"), "-m", weights, "-f", file.name, "-lcs", path)
         return path
 
+    def serving(self, weights, options):
+        command = [self.program("server"), "-m", weights, "-t", native_threads(), *options]
+        return http_server(command, self._folder / "server.log")
+
     @contextmanager
     def server(self, weights, options):
         """Gives a function from a prompt and a limit to the greedy tokens."""
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
-        command = [self.program("server"), "-m", weights, "--host", "127.0.0.1", "--port", port]
-        command += ["-t", native_threads(), "-c", 2048, "-np", 1, "--cache-ram", 0, *options]
-        with (
-            (self._folder / "server.log").open("w") as log,
-            subprocess.Popen(list(map(str, command)), stdout=log, stderr=log) as process,
-            httpx.Client(
-                base_url=f"http://127.0.0.1:{port}", timeout=3600, trust_env=False
-            ) as http,
-        ):
-            try:
-                while not _is_ready(http):
-                    if process.poll() is not None:
-                        raise HVDError(f"llama-server did not start; see {log.name}.")
-                    time.sleep(0.1)
-                yield lambda prompt, most: _complete(http, prompt, most)
-            finally:
-                process.terminate()
+        with self.serving(weights, ["-c", 2048, "-np", 1, "--cache-ram", 0, *options]) as (http, _):
+            yield lambda prompt, most: _complete(http, prompt, most)
 
     def _fetch(self):
         index = httpx.get(_INDEX, follow_redirects=True).raise_for_status()
@@ -113,12 +99,6 @@ class LlamaCpp:
             with tarfile.open(fileobj=io.BytesIO(archive)) as package:
                 package.extractall(scratch, filter="data")
             Path(scratch, _PACKAGE).rename(self._folder / _PACKAGE)
-
-
-def _is_ready(http):
-    with suppress(httpx.TransportError):
-        return http.get("/health").is_success
-    return False
 
 
 def _complete(http, prompt, most):
