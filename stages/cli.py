@@ -1,5 +1,7 @@
 """The `hvd-train` command, which DVC calls too. It checks its options before any slow import."""
 
+import os
+from contextlib import ExitStack
 from importlib.resources import files
 from pathlib import Path
 from typing import Annotated, Any
@@ -63,7 +65,7 @@ def main(
     ] = False,
 ) -> None:
     """Train a payoff predictor, export it as a bundle, and measure what it gains."""
-    with command():
+    with command(), ExitStack() as stack:
         from hvd_train.common.config_file import (
             build_config,
             read_overrides,
@@ -85,7 +87,7 @@ def main(
         overrides = [*(read_overrides(params) if params else ()), *(overrides or ())]
         if params and not config and (named := read_sections(params).get("config")):
             config = Path(str(named))
-        served = _served_model(prompts) if prompts else None
+        served = _served_target(prompts) if prompts else None
         if estimate:
             sections = read_sections(find_config(config)) if config else ESTIMATE
             prompts, name = estimate, f"estimate-{estimate.absolute().stem}"
@@ -98,7 +100,7 @@ def main(
             sections = vet_server(Bundle(evaluate).manifest.as_config(), overrides or ())
             name = prompts.absolute().stem
         elif served and prompts:
-            sections, name = {"target": {"model": served}, **FROM_LOG}, prompts.absolute().stem
+            sections, name = {"target": served, **FROM_LOG}, prompts.absolute().stem
         else:
             raise HVDError(
                 "Give --config (such as demo.yaml), --estimate, or --evaluate with --prompts."
@@ -107,6 +109,9 @@ def main(
             overrides.insert(0, "traces.source=logged")
         settings = build_config(sections, overrides, prompts)
         output = output or Path("artifacts") / (f"evaluate-{name}" if evaluate else name)
+
+        if served:  # what is made from a private log stays private
+            stack.callback(os.umask, os.umask(0o077))
 
         from . import pipeline
 
@@ -120,10 +125,10 @@ def main(
             pipeline.run(settings, output, stage, evaluate)
 
 
-def _served_model(prompts: Path) -> str | None:
-    from hvd_train.workloads.logs.hvd_server import logged_model
+def _served_target(prompts: Path) -> dict[str, str]:
+    from hvd_train.workloads.logs.hvd_server import logged_target
 
-    return logged_model(prompts)
+    return logged_target(prompts)
 
 
 def _check_gpu(overrides: list[str], output: Path | None) -> None:

@@ -49,16 +49,18 @@ class WarmCache:
 
     def followed_by(self, served: Self) -> Self:
         """A bundle's cache with what a server has seen. The server's outputs count as newer."""
-        known = {output.tobytes() for output in served.outputs}
-        outputs = [output for output in self.outputs if output.tobytes() not in known]
         knows_more = served.successors.probabilities[:, :1] > 0
         rows = zip(served.successors, self.successors, strict=True)
         return replace(
             self,
-            outputs=outputs + served.outputs,
+            outputs=self.without_outputs_of(served).outputs + served.outputs,
             successors=Successors(*(np.where(knows_more, *pair) for pair in rows)),
-            states=served.states if len(served.states.tokens) else self.states,
+            states=self.states if len(self.states.tokens) else served.states,
         )
+
+    def without_outputs_of(self, other: Self) -> Self:
+        known = {output.tobytes() for output in other.outputs}
+        return replace(self, outputs=[it for it in self.outputs if it.tobytes() not in known])
 
     def arrays(self) -> dict[str, NDArray[Any]]:
         seen = np.flatnonzero(self.successors.probabilities[:, 0]).astype(np.int32)

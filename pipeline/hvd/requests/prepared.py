@@ -73,14 +73,14 @@ class PreparedRequest:
 
 
 def transcribed(
-    rules: Rules, tokenizer: Any, skips_special: bool = True
+    rules: Rules, tokenizer: Any, skips_special: bool = True, before: Sequence[int] = ()
 ) -> tuple[Rules, Transcript]:
     """Rules under which each token goes into a transcript, and its stop strings end the request."""
     stops, added = rules.stop_strings, tokenizer.added_tokens_decoder.items()
-    transcript = Transcript(tokenizer, stops, skips_special)
     # Special tokens leave no text to stop at.
-    ends = [number for number, token in added if token.special and token.content in stops]
-    return replace(rules, ends=[*rules.ends, *ends], stops=[transcript.add]), transcript
+    ends = [*rules.ends, *(id_ for id_, token in added if token.special and token.content in stops)]
+    transcript = Transcript(tokenizer, stops, skips_special, before, () if skips_special else ends)
+    return replace(rules, ends=ends, stops=[transcript.add]), transcript
 
 
 def find_hints(

@@ -6,20 +6,29 @@ from typing import Any
 
 _UNFINISHED = "\ufffd"  # how a tokenizer writes the first bytes of a character
 _BYTE = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+_LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 _CLEANED = 3  # the clean-up drops a space for the sake of up to so many characters, as in " n't"
 
 
 class Transcript:
     """`text` is the part of the tokenizer's decoding that no later token can change."""
 
-    def __init__(self, tokenizer: Any, stops: Sequence[str], skips_special: bool = True) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        stops: Sequence[str],
+        skips_special: bool = True,
+        before: Sequence[int] = (),
+        silent: Sequence[int] = (),
+    ) -> None:
+        """The text continues that of the tokens `before`. `silent` tokens add nothing to it."""
         self.text = ""
         self.ends: list[int] = []  # the text's length after each token
         self._tokenizer, self._skips_special = tokenizer, skips_special
-        self._stops = stops
+        self._stops, self._silent = stops, silent
         self._longest = max(map(len, stops), default=0)
         # A token's text can depend on the one before, so the last piece is decoded again.
-        self._context: list[int] = []
+        self._context = self._whole_characters(before) if before else []
         self._waiting: list[int] = []
         self._piece = ""  # the text of those that wait, should the output end here
         self._is_in_bytes = False
@@ -27,7 +36,8 @@ class Transcript:
 
     def add(self, tokens: Sequence[int]) -> bool:
         """Take in the last of `tokens`. Returns whether it completes a stop string."""
-        self._waiting.append(tokens[-1])
+        if tokens[-1] not in self._silent:
+            self._waiting.append(tokens[-1])
         known = len(self._decode(self._context))
         piece = self._decode(self._context + self._waiting)[known:]
         is_byte = _BYTE.fullmatch(self._tokenizer.convert_ids_to_tokens(tokens[-1]) or "")
@@ -56,6 +66,11 @@ class Transcript:
         if not self.is_cut:
             self.text += self._piece
             self.ends[-1] = len(self.text)
+
+    def _whole_characters(self, tokens: Sequence[int]) -> list[int]:
+        """The last few tokens, from where a character begins."""
+        tails = (list(tokens[-count:]) for count in range(1, _LONGEST_CHARACTER + 1))
+        return next((tail for tail in tails if _UNFINISHED not in self._decode(tail)), [])
 
     def _may_change(self) -> bool:
         # One bad byte token spoils its whole run, even the characters that were complete.

@@ -162,7 +162,7 @@ class NativeSession(ResumableSession):
     def __init__(self, target: NativeTarget, rows: int, tokens: int, taps: Sequence[int]) -> None:
         super().__init__(rows)
         self._memories = [target.new_memory(0)] * rows
-        self._expected = tokens
+        self._expected = [tokens] * rows
         self._target = target
         self._taps = taps
 
@@ -172,10 +172,13 @@ class NativeSession(ResumableSession):
     def prefix(self, row: int) -> Prefix:
         return Prefix(self._memories[row], self.lengths[row])
 
-    def resume(self, row: int, prefix: Prefix, expected: int) -> None:
+    def expect(self, row: int, tokens: int) -> None:
+        self._expected[row] = tokens
+
+    def resume(self, row: int, prefix: Prefix) -> None:
         self._memories[row], self.lengths[row] = prefix.memory, prefix.length
         if prefix.is_shared:
-            self._move(row, max(prefix.length, expected))
+            self._move(row, max(prefix.length, self._expected[row]))
 
     def _to_share_a_pass(self, blocks: Mapping[int, Block]) -> Mapping[int, Block]:
         fits = sum(len(block.unseen) for block in blocks.values()) <= PROMPT_CHUNK
@@ -198,7 +201,7 @@ class NativeSession(ResumableSession):
     def _room(self, row: int, more: int) -> Tensor:
         room, needed = self._memories[row].shape[2], self.lengths[row] + more
         if needed > room:
-            self._move(row, max(needed, self._expected, room * 3 // 2))
+            self._move(row, max(needed, self._expected[row], room * 3 // 2))
         return self._memories[row]
 
     def _move(self, row: int, room: int) -> None:

@@ -105,8 +105,11 @@ class ResumableSession(SlotSession):
         """It stays valid, whatever becomes of the row."""
 
     @abstractmethod
-    def resume(self, row: int, prefix: Prefix, expected: int) -> None:
-        """Starts an empty row from the prefix. `expected` is its final length, not a limit."""
+    def resume(self, row: int, prefix: Prefix) -> None:
+        """Starts an empty row from the prefix."""
+
+    def expect(self, row: int, tokens: int) -> None:
+        """The row's final length, which is no limit."""
 
 
 def prefix_of(session: Session, row: int) -> Prefix | None:
@@ -115,11 +118,14 @@ def prefix_of(session: Session, row: int) -> Prefix | None:
 
 def restart_from(session: Session, row: int, prefix: Prefix | None, expected: int = 0) -> None:
     session.restart(row)
-    if prefix and prefix.length and isinstance(session, ResumableSession):
+    if not isinstance(session, ResumableSession):
+        return
+    session.expect(row, expected)
+    if prefix and prefix.length:
         # An overflow spoils all of its pass. Wherever it began, it shows in the last layer.
         is_sound = prefix.memory[-1, -1, : prefix.length].isfinite().all()
         if is_sound:
-            session.resume(row, prefix, expected)
+            session.resume(row, prefix)
 
 
 class Inputs(NamedTuple):

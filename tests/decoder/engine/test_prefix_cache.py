@@ -184,3 +184,16 @@ def test_graphs_serve_any_lone_request(cheap_drafts):
     assert target._owner() is engine._rows.target
     engine.abort(*engine.requests)
     assert not target._owner()
+
+
+def test_a_short_conversation_is_not_charged_for_a_long_one_beside_it(cheap_drafts):
+    def size(*prompts):
+        decoder = Decoder(native_model(), method="greedy")
+        engine = served(decoder)
+        engine.add(*(request_of(prompt, 2) for prompt in prompts))
+        while not engine.is_idle:
+            engine.step()
+        return decoder._runtime.prefix_cache.size
+
+    short, long = [1, 2, 3], [4] * 900
+    assert size(long, short) <= size(long) + size(short) < 1.2 * size(long)

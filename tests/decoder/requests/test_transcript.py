@@ -44,3 +44,15 @@ def test_settled_text_never_changes_and_ends_as_the_decoding(kind, cleans_up):
             assert whole.startswith(transcript.text), tokenizer.convert_ids_to_tokens(tokens)
         transcript.finish()
         assert transcript.text == whole, tokenizer.convert_ids_to_tokens(tokens)
+
+
+@pytest.mark.parametrize("before", [["a"], ["<0xC3>", "<0xA9>"]])
+def test_a_continued_text_keeps_its_first_space(before):
+    vocabulary = {token: id_ for id_, token in enumerate(["▁b", *before])}
+    pieces = Tokenizer(models.BPE(vocabulary, []))
+    steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()
+    pieces.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1)])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=pieces)
+    transcript = Transcript(tokenizer, [], before=[vocabulary[token] for token in before])
+    transcript.add([0])
+    assert (tokenizer.decode([0]), transcript.text) == ("b", " b")

@@ -12,6 +12,7 @@ from typing import Any
 import prometheus_client
 from fastapi import FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -34,6 +35,10 @@ def make_app(settings: ServerSettings, backend: Backend, scheduler: Scheduler) -
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
         exception_handlers=dict.fromkeys([ApiError, HTTPException, Exception], _error_response),
     )
+    if settings.api_key:
+        app.add_middleware(
+            CORSMiddleware, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"]
+        )
     app.post("/v1/chat/completions")(routes.chat)
     app.post("/v1/completions")(routes.complete)
     app.get("/v1/models")(routes.models)

@@ -30,12 +30,7 @@ from hvd.targets.model import Model
 
 _CHUNK_ON_CPU, _CHUNK_ON_GPU = 128, 1024  # prompt tokens in a step, for which all others wait
 _WARM_UP_TOKENS = 8
-_OF_THE_MODEL = (
-    "costs",
-    "fingerprint",
-    "grammars",
-    "prefix_cache",
-)  # what a new runtime takes over
+_OF_THE_MODEL = ("costs", "fingerprint", "grammars", "prefix_cache")  # a new runtime keeps them
 
 
 class Backend:
@@ -63,6 +58,7 @@ class Backend:
         device = pick_device(settings.device)
         usual = torch.float32 if device.type == "cpu" else config.dtype or torch.float32
         dtype = settings.dtype or (target.dtype if target else usual)
+        self.dtype = str(dtype).removeprefix("torch.")
         self.model = Model(load_model(name, dtype, str(device), self.revision, settings.quantize))
         self.runtime = self._load_runtime(predictor)
         if settings.prefix_cache_gb is not None:
@@ -78,10 +74,20 @@ class Backend:
     def reload(self) -> None:
         """Takes up the bundle as it is now. Running requests end under the old one."""
         predictor = Predictor.load(str(self._settings.bundle))
+        target = predictor.bundle.manifest.target
+        if not self._settings.model and (target.model, target.revision) != (
+            self.name,
+            self.revision,
+        ):
+            raise HVDError(
+                f"The new one is for other weights, of {target.model}; restart to serve it"
+            )
         runtime, old = self._load_runtime(predictor), self.runtime
         vars(runtime).update({key: it for key, it in vars(old).items() if key in _OF_THE_MODEL})
         caches = {
-            key: runtime.warm.followed_by(tenant.contents()) if tenant.learns else runtime.warm
+            key: runtime.warm.followed_by(tenant.contents().without_outputs_of(old.warm))
+            if tenant.learns
+            else runtime.warm
             for key, tenant in self._tenants.items()
         }
         self._use(predictor, runtime, caches)
@@ -131,8 +137,10 @@ class Backend:
         runtime, path = self.runtime, self._file_of(key)
         if not path or not path.exists():
             return runtime.warm
-        return runtime.warm.followed_by(
-            load_cache(path, self.model.vocabulary, runtime.fingerprint)
+        saved = load_cache(path, self.model.vocabulary, runtime.fingerprint)
+        both = runtime.warm.followed_by(saved)
+        return replace(
+            saved.completed_by(runtime.warm), outputs=both.outputs, successors=both.successors
         )
 
     def _use(

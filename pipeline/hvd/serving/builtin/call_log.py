@@ -73,6 +73,8 @@ class CallLog:
             "time": call.created,
             "session_id": call.session or self._session_of(messages),
             "model": backend.name,
+            "revision": backend.revision,
+            "dtype": backend.dtype,
             "tokenizer": backend.runtime.fingerprint,
             "request": request,
             "response": {"id": f"{call.id}-{choice.index}", "choices": [answer]},
@@ -82,7 +84,7 @@ class CallLog:
 
     def _session_of(self, messages: list[dict[str, Any]]) -> str:
         """That of the call whose messages these extend, or else one named after them."""
-        said = [(it["role"], ascii(it["content"])) for it in messages if it["role"] != "system"]
+        said = [(it["role"], ascii(it["content"])) for it in messages]
         ends = (end for end in range(len(said) - 1, 0, -1) if said[end][0] == "assistant")
         earlier = (self._sessions.get(digest(said[:end])) for end in islice(ends, 2))
         own = digest(said)

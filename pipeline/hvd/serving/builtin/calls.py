@@ -2,14 +2,15 @@
 
 import secrets
 import time
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from hvd.cache.suffix_cache import Hints
-from hvd.requests.prepared import transcribed
 from hvd.requests.request import Logprobs, Request
 from hvd.requests.rules import Rules
+from hvd.requests.transcript import Transcript
 from hvd.serving.builtin.protocol import ApiError, Body
 from hvd.serving.builtin.replies import Reply, ReplyParser
 
@@ -20,7 +21,7 @@ class Delta(NamedTuple):
     choice: "Choice"
     reply: Reply
     tokens: Sequence[int]
-    logprobs: Sequence[Logprobs]
+    logprobs: Sequence[tuple[int, Logprobs]]  # of the tokens that the text is made of
     finish_reason: str | None
 
 
@@ -31,16 +32,17 @@ class Choice:
     hints: Hints
     parser: ReplyParser
     make_rules: Callable[[], Rules]  # which uses the device, and so waits for the engine's thread
+    transcribe: Callable[[Rules], tuple[Rules, Transcript]]
     top_logprobs: int | None
-    skips_special: bool
     request: Request = field(init=False)
     output: list[int] = field(default_factory=list)  # as far as it is reported
     finish_reason: str | None = None
 
-    def start(self, tokenizer: Any) -> None:
-        rules, self._transcript = transcribed(self.make_rules(), tokenizer, self.skips_special)
+    def start(self) -> None:
+        rules, self._transcript = self.transcribe(self.make_rules())
         self.request = Request(list(self.prompt), rules, [], self.hints, self.top_logprobs)
         self._sent = 0  # characters
+        self._logprobs, self._sent_logprobs = list[tuple[int, Logprobs]](), 0
 
     @property
     def is_intact(self) -> bool:
@@ -60,11 +62,24 @@ class Choice:
         self.finish_reason = (
             "tool_calls" if reason == "stop" and self.parser.whole.calls else reason
         )
-        return Delta(self, reply, cycle.tokens, cycle.logprobs, self.finish_reason)
+        self._logprobs += zip(cycle.tokens, cycle.logprobs, strict=False)
+        first, self._sent_logprobs = self._sent_logprobs, self._tokens_in_text()
+        logprobs = self._logprobs[first : self._sent_logprobs]
+        return Delta(self, reply, cycle.tokens, logprobs, self.finish_reason)
 
     def whole(self) -> Delta:
-        logprobs = [each for cycle in self.request.cycles for each in cycle.logprobs]
+        logprobs = self._logprobs[: self._sent_logprobs]
         return Delta(self, self.parser.whole, self.output, logprobs, self.finish_reason)
+
+    def _tokens_in_text(self) -> int:
+        """So far. The end token and a stop string's tokens never are."""
+        if self.finish_reason and not self._transcript.is_cut:
+            return len(self.output) - (self.output[-1] in self.request.rules.ends)
+        if not self._sent:
+            return 0
+        # A cut may shorten the text, so the last entry is out of order.
+        ends = self._transcript.ends
+        return 1 + bisect_left(ends, self._sent, hi=len(ends) - 1)
 
 
 @dataclass(eq=False)

@@ -13,7 +13,7 @@ from hvd.base.errors import HVDError
 from hvd.requests.chat import Chat, TooLong, Tools
 from hvd.requests.options import Options
 from hvd.requests.penalties import Penalties
-from hvd.requests.prepared import encode_prompt, find_hints
+from hvd.requests.prepared import encode_prompt, find_hints, transcribed
 from hvd.requests.rules import Decoding, Rules
 from hvd.serving.builtin.backend import Backend
 from hvd.serving.builtin.calls import Choice
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from hvd.requests.grammar import Grammar
 
 _TOO_LONG = "context_length_exceeded"
+_LEAST_TOP_P = 1e-9  # which keeps the best token alone
 
 
 def prepare_choices(body: Body, backend: Backend) -> list[Choice]:
@@ -61,6 +62,7 @@ def prepare_choices(body: Body, backend: Backend) -> list[Choice]:
             model.longest(ids, most)
         with _blaming("prediction"):
             hints = find_hints(prompt, options, chat, model.vocabulary, limit)
+        before = () if isinstance(body, ChatBody) else ids  # a completion continues its text
         for _ in range(body.n):
             decoding = _decoding(body, model, len(ids), seed + len(choices), grammar)
             parser = ReplyParser(tools, one_call)
@@ -68,19 +70,20 @@ def prepare_choices(body: Body, backend: Backend) -> list[Choice]:
                 parser = ReplyParser.for_chat(tokenizer, ids, tools, one_call)
             rules = partial(_rules, model, ids, most, decoding, body.ignore_eos and not grammar)
             skips = body.skip_special_tokens and not needs_special
-            choices.append(Choice(len(choices), ids, hints, parser, rules, top_logprobs, skips))
+            text = partial(transcribed, tokenizer=tokenizer, skips_special=skips, before=before)
+            choices.append(Choice(len(choices), ids, hints, parser, rules, text, top_logprobs))
     return choices
 
 
 @contextmanager
-def _blaming(option: str) -> Iterator[None]:
+def _blaming(option: str, part: str = "") -> Iterator[None]:
     try:
         yield
     except ApiError:
         raise
     except HVDError as error:
         code = _TOO_LONG if isinstance(error, TooLong) else None
-        raise ApiError(f"{option}: {error}", option, code=code) from None
+        raise ApiError(f"{part or option}: {error}", option, code=code) from None
 
 
 def _chat_for(body: ChatBody, backend: Backend) -> Chat:
@@ -91,10 +94,13 @@ def _chat_for(body: ChatBody, backend: Backend) -> Chat:
         message = f"chat_template_kwargs cannot set {min(refused)}; remove it."
         raise ApiError(message, "chat_template_kwargs")
     if effort := body.reasoning_effort:
-        if "reasoning_effort" not in str(tokenizer.chat_template):
+        if "reasoning_effort" in str(tokenizer.chat_template):
+            variables["reasoning_effort"] = effort
+        elif effort == "none":
+            variables.setdefault("enable_thinking", False)
+        else:
             message = "This model's template has no reasoning_effort; remove it."
             raise ApiError(message, "reasoning_effort", code="unsupported_parameter")
-        variables["reasoning_effort"] = effort
     return Chat(tokenizer, backend.template_options | variables) if variables else backend.chat
 
 
@@ -123,17 +129,29 @@ def _grammar(body: Body, tools: Tools, backend: Backend) -> "Grammar | None":
         raise ApiError("tool_choice asks for a tool that is not among tools.", "tool_choice")
     if not is_forced and schema is None:
         return None
-    calls: list[list[Any]] = [
-        [
-            f'{{"name": {json.dumps(each["name"], ensure_ascii=False)}, "arguments": ',
-            {"type": "object", **(each.get("parameters") or {"additionalProperties": False})},
-            "}",
-        ]
-        for each in functions
-    ]
-    with _blaming("tools" if is_forced else "response_format"):
-        answers = [] if is_forced or schema is None else [[schema]]
-        return backend.runtime.grammars.compile(*answers, *calls)
+    answers: list[list[Any]] = []
+    if schema is not None and body.response_format and not is_forced:
+        answers = [[_as_strict_as(getattr(body.response_format.json_schema, "strict", 0), schema)]]
+    compile_ = backend.runtime.grammars.compile
+    try:
+        return compile_(*answers, *map(_bare_call, functions))
+    except HVDError:
+        for each in functions:
+            with _blaming("tools", f"tool {each['name']}"):
+                compile_(_bare_call(each))
+        with _blaming("response_format" if answers else "tools"):
+            raise
+
+
+def _bare_call(function: dict[str, Any]) -> list[Any]:
+    schema = {"type": "object", **(function.get("parameters") or {"additionalProperties": False})}
+    name = json.dumps(function["name"], ensure_ascii=False)
+    return [f'{{"name": {name}, "arguments": ', _as_strict_as(function.get("strict"), schema), "}"]
+
+
+def _as_strict_as(is_strict: object, schema: dict[str, Any]) -> dict[str, Any]:
+    """Unless it is strict, keywords that no grammar can enforce are left out."""
+    return schema if is_strict else {"x-guidance": {"lenient": True}} | schema
 
 
 def _decoding(
@@ -150,7 +168,7 @@ def _decoding(
     return Decoding(
         temperature=float(chosen("temperature", 1)),
         top_k=max(0, chosen("top_k", 0)),
-        top_p=chosen("top_p"),
+        top_p=_LEAST_TOP_P if body.top_p == 0 else chosen("top_p"),
         seed=seed % 2**63,
         stop=body.stop,
         grammar=grammar and grammar.copy(),

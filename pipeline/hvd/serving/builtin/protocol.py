@@ -56,7 +56,10 @@ class TextPart(_Part):
     @model_validator(mode="before")
     @classmethod
     def _only_text(cls, part: Any) -> Any:
-        if isinstance(part, dict) and (kind := part.get("type", "text")) != "text":
+        kind = part.get("type", "text") if isinstance(part, dict) else "text"
+        if kind == "refusal":
+            return {"text": part.get("refusal")}
+        if kind != "text":
             raise ValueError(f"this server takes only text, and no {kind}")
         return part
 
@@ -83,7 +86,7 @@ class Message(_Part):
     def as_turn(self) -> dict[str, Any]:
         return self.model_dump(exclude_none=True) | {
             "role": "system" if self.role == "developer" else self.role,
-            "content": "".join(part.text for part in self.content or ()),
+            "content": "\n".join(part.text for part in self.content or ()),
         }
 
 
@@ -99,11 +102,13 @@ class Tool(_Part):
 
 class JsonSchema(_Part):
     schema_: dict[str, Any] = Field(alias="schema")
+    strict: bool | None = None
 
 
 class ResponseFormat(_Part):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
+    schema_: dict[str, Any] = Field({"type": "object"}, alias="schema")  # as llama-server takes it
 
     @model_validator(mode="after")
     def _has_its_schema(self) -> Self:
@@ -115,7 +120,7 @@ class ResponseFormat(_Part):
     def wanted(self) -> dict[str, Any] | None:
         if self.type == "json_schema" and self.json_schema:
             return self.json_schema.schema_
-        return {"type": "object"} if self.type == "json_object" else None
+        return self.schema_ if self.type == "json_object" else None
 
 
 class StreamOptions(BaseModel, extra="forbid"):
@@ -127,7 +132,7 @@ class Body(BaseModel, extra="forbid", allow_inf_nan=False):
     model: str | None = None
     max_tokens: int | None = Field(None, ge=1)
     temperature: float | None = Field(None, ge=0)
-    top_p: float | None = Field(None, gt=0, le=1)
+    top_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=-1)
     min_p: float | None = Field(None, ge=0, le=1)
     seed: int | None = None
@@ -147,6 +152,7 @@ class Body(BaseModel, extra="forbid", allow_inf_nan=False):
     # These only label a call.
     session_id: str | None = None
     prompt_cache_key: str | None = None
+    prompt_cache_retention: str | None = None
     metadata: dict[str, Any] = {}
     user: str | None = None
     safety_identifier: str | None = None
@@ -155,13 +161,14 @@ class Body(BaseModel, extra="forbid", allow_inf_nan=False):
 
     @property
     def session(self) -> str | None:
-        named = self.session_id or self.metadata.get("session_id") or self.prompt_cache_key
+        named = self.session_id or self.metadata.get("session_id")
         return str(named) if named else None
 
     @field_validator("stop", mode="before")
     @classmethod
     def _as_list(cls, stop: object) -> object:
-        return ([stop] if stop else []) if isinstance(stop, str) else stop
+        stops = [stop] if isinstance(stop, str) else stop
+        return [it for it in stops if it != ""] if isinstance(stops, list) else stops
 
     @classmethod
     def read(cls, data: bytes) -> Self:
@@ -195,6 +202,7 @@ class ChatBody(Body):
     top_logprobs: int = Field(0, ge=0, le=_MOST_LOGPROBS)
     chat_template_kwargs: dict[str, bool | int | str] = {}
     reasoning_effort: str | None = None
+    verbosity: Literal["medium"] = "medium"
     modalities: list[Literal["text"]] = []
 
     @field_validator("tools")
@@ -218,3 +226,8 @@ class CompletionBody(Body):
     def _as_prompts(cls, prompt: Any) -> object:
         is_ids = isinstance(prompt, list) and prompt and isinstance(prompt[0], int)
         return [prompt] if isinstance(prompt, str) or is_ids else prompt
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _false_is_none(cls, count: object) -> object:
+        return None if count is False else count

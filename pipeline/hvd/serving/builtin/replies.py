@@ -6,23 +6,32 @@ import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import getitem
 from typing import Any, Self
 
 from hvd.requests.chat import Tools
 
 # Response templates, in transformers' format, for tokenizers that bring none.
 _REASONING = {"open_pattern": r"\A\s*<think>", "close": "</think>"}
-_JSON_CALL = {"open": "<tool_call>", "close": "</tool_call>", "content": "json", "repeats": True}
+_JSON_CALL = {
+    "open": "<tool_call>",
+    "close": "</tool_call>",
+    "content": "json",
+    "content_args": {"allow_non_json": True},  # or one bad call would end the parsing
+    "repeats": True,
+}
+_XML_VALUE = r"\n?(?P<value>.*?)\n?(?:</parameter>|(?=\n<parameter=)|(?:</function>\s*)?\Z)"
 _XML_CALL = {
     "open_pattern": r"<tool_call>\s*<function=(?P<name>[^>\n]+)>",
-    "close": "</tool_call>",
+    "close": ["</function>\n</tool_call>", "</function></tool_call>"],
     "content": "xml-inline",
-    "content_args": {
-        "tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"
-    },
+    "content_args": {"tag_pattern": r"<parameter=(?P<key>[^>\n]+)>" + _XML_VALUE},
     "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
     "repeats": True,
 }
+_BARE_STARTS = [f'{{"{key}"' for key in ("name", "type", "function", "parameters", "arguments")]
+_JSON_TYPES = {bool: "boolean", int: "integer", float: "number", type(None): "null"}
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _TAG_ENDS = re.compile("(?<=>)")
 _MALFORMED = (AttributeError, KeyError, RecursionError, TypeError, ValueError)
@@ -64,8 +73,9 @@ class ReplyParser:
     @classmethod
     def for_chat(cls, tokenizer: Any, prompt: Sequence[int], tools: Tools, one_call: bool) -> Self:
         """A tokenizer with its own response template must be fed its special tokens too."""
-        if template := getattr(tokenizer, "response_template", None):
-            tags = tokenizer.get_response_parser(prefix=tokenizer.decode(prompt), tools=tools)
+        typed = [_with_plain_types(tool["function"]) for tool in tools]
+        if getattr(tokenizer, "response_template", None):
+            tags = tokenizer.get_response_parser(prefix=tokenizer.decode(prompt), tools=typed)
             return cls(tools, one_call, tags, strips=True)
         fields: dict[str, Any] = {"content": {}, "reasoning": _REASONING}
         if tools:
@@ -75,7 +85,7 @@ class ReplyParser:
         template = {"start_anchor": "\n", "fields": fields}
         prefix = "\n<think>" if is_thinking else ""
         return cls(
-            tools, one_call, tokenizer.get_response_parser(template, prefix=prefix, tools=tools)
+            tools, one_call, tokenizer.get_response_parser(template, prefix=prefix, tools=typed)
         )
 
     def feed(self, text: str, finish_reason: str | None = None) -> Reply:
@@ -85,7 +95,10 @@ class ReplyParser:
             self._unreported += piece
             self._parse(piece)
         if finish_reason:
-            if finish_reason == "length" and self._is_in_call:
+            is_open_xml = self._unreported.count("<function=") > self._unreported.count(
+                "</function>"
+            )
+            if self._is_in_call and (finish_reason == "length" or is_open_xml):
                 self._tags = None
             self._parse(None)
             self._finish()
@@ -111,7 +124,10 @@ class ReplyParser:
             self._unreported = self._unreported.partition(event["text"])[2]
         elif kind == "region_close" and name != "content":
             if name == "tool_calls":
-                self._add_calls(list(_functions(event["value"])))
+                try:
+                    self._add_calls(list(_functions(event["value"])))
+                except _MALFORMED:
+                    self._add_text("content", self._unreported)
             self._unreported, self._strips = "", True
 
     def _add_text(self, part: str, text: str) -> None:
@@ -119,7 +135,7 @@ class ReplyParser:
         if is_first and (self._strips or part == "reasoning"):
             text = text.lstrip()
         certain = text.rstrip() if self._tags or self._names else text
-        if is_first and part == "content" and self._names and text.lstrip().startswith(("{", "[")):
+        if is_first and part == "content" and self._names and _may_be_bare_call(text):
             certain = ""
         setattr(self._held, part, text[len(certain) :])
         self._report(Reply(certain) if part == "content" else Reply(reasoning=certain))
@@ -147,10 +163,10 @@ class ReplyParser:
 
 def _functions(value: Any, bare: bool = False) -> Iterator[dict[str, str]]:
     """From one call or a list, in any of the usual shapes. Raises if it is something else."""
+    value = _json(value)
     for call in value if isinstance(value, list) and value else [value]:
         call = call["function"] if isinstance(call.get("function"), dict) else call
-        name, arguments = call["name"], call.get("arguments", call.get("parameters"))
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        name, arguments = call["name"], _json(call.get("arguments", call.get("parameters")))
         arguments = {} if arguments is None and not bare else arguments
         if not isinstance(name, str) or not isinstance(arguments, dict):
             raise TypeError("no tool call")
@@ -159,6 +175,35 @@ def _functions(value: Any, bare: bool = False) -> Iterator[dict[str, str]]:
 
 def _json_values(text: str) -> Iterator[Any]:
     while text := text.lstrip("; \n"):
-        value, end = json.JSONDecoder().raw_decode(text)
+        value, end = json.JSONDecoder(strict=False).raw_decode(text)
         yield value
         text = text[end:]
+
+
+def _json(value: Any) -> Any:
+    """Models write raw line breaks in strings."""
+    return json.loads(value, strict=False) if isinstance(value, str) else value
+
+
+def _may_be_bare_call(text: str) -> bool:
+    start = "".join(text[:80].split()).removeprefix("[")
+    return any(start.startswith(it) or it.startswith(start) for it in _BARE_STARTS)
+
+
+def _with_plain_types(function: Mapping[str, Any]) -> Mapping[str, Any]:
+    """transformers converts an argument by its `type` alone, and follows no reference."""
+    root = function.get("parameters") or {}
+
+    def plain(schema: Any) -> Any:
+        if "$ref" in schema:
+            return plain(reduce(getitem, schema["$ref"].split("/")[1:], root))
+        if choices := schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf"):
+            return {"anyOf": list(map(plain, choices))}
+        return {"type": [_JSON_TYPES.get(type(it)) for it in schema.get("enum", ())]} | schema
+
+    properties = {}
+    with suppress(*_MALFORMED):
+        for name, schema in root["properties"].items():
+            with suppress(*_MALFORMED):
+                properties[name] = plain(schema)
+    return {"name": function["name"], "parameters": {"properties": properties}}

@@ -70,7 +70,7 @@ class ResponseWriter:
     def _logprobs(self, delta: Delta) -> Json:
         entries = [
             self._entry(token, own.chosen) | {"top_logprobs": [self._entry(*it) for it in own.top]}
-            for token, own in zip(delta.tokens, delta.logprobs, strict=True)
+            for token, own in delta.logprobs
         ]
         if self._is_chat:
             return {"content": entries}

@@ -80,7 +80,7 @@ class Scheduler:
     def _start(self, choice: Choice) -> None:
         call = self._calls[choice]
         try:
-            choice.start(self._backend.tokenizer)
+            choice.start()
         except Exception as error:
             self._fail(call, ApiError.of(error))
             return

@@ -56,14 +56,14 @@ def _weight_files(name: str, revision: str | None) -> dict[str, Path]:
 
 
 def _read(files: dict[str, Path], is_tied: bool, wanted: str) -> Tensor:
-    """The file is mapped anew each time, so that what has been read does not stay in memory."""
+    """The file is mapped anew each time, so only what is kept and used stays in memory."""
     names = [wanted, *(_TIED if is_tied and wanted in _TIED else ())]
     names += [name.removeprefix("model.") for name in names]  # as a model without a head saves them
     if not (key := next((name for name in names if name in files), None)):
         raise ValueError(f"it lacks {wanted}")
     with safe_open(files[key], "pt") as file:
         tensor: Tensor = file.get_tensor(key)
-        return tensor.clone()
+        return tensor if wanted in _TIED else tensor.clone()
 
 
 def _fill(

@@ -36,7 +36,7 @@ class LeanSession(ResumableSession):
     def prefix(self, row: int) -> Prefix:
         return Prefix(self.memory[:, row, :, : self.lengths[row]].clone(), self.lengths[row])
 
-    def resume(self, row: int, prefix: Prefix, expected: int) -> None:
+    def resume(self, row: int, prefix: Prefix) -> None:
         self._make_room(prefix.length)
         self.memory[:, row, :, : prefix.length] = prefix.memory[:, :, : prefix.length]
         self.lengths[row] = prefix.length

@@ -13,6 +13,8 @@ from hvd_train.workloads.files.formats import find_files, read_rows
 from hvd_train.workloads.logs.calls import Guard, api_call
 from hvd_train.workloads.rows import Row, RowError, as_object, as_text
 
+_TARGET = ("model", "revision", "dtype")
+
 
 def recognises(row: Row) -> bool:
     return "hvd_log" in row.values
@@ -30,17 +32,17 @@ def read(rows: Iterable[Row], guard: Guard) -> Iterator[Call]:
         yield replace(call, token_ids=ids, tokenizer=as_text(values["tokenizer"]))
 
 
-def logged_model(path: Path) -> str | None:
-    """The model that was served, if every file here is such a log."""
-    model = None
+def logged_target(path: Path) -> dict[str, str]:
+    """The model that was served last, if every file here is such a log."""
+    target = {}
     with suppress(HVDError):  # reading the workload will report it
         for file in find_files(path):
             row = next(read_rows(file), None)
             if isinstance(row, Row):
                 if not recognises(row):
-                    return None
-                model = as_text(row.values.get("model"))
-    return model
+                    return {}
+                target = {key: as_text(it) for key in _TARGET if (it := row.values.get(key))}
+    return target
 
 
 def _ids(value: Any) -> list[int]:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -13,11 +14,13 @@ import httpx
 import numpy as np
 import pytest
 
+from hvd import HVDError
 from hvd.allocation.tree_allocator import TreeAllocator
 from hvd.bundle.warm_cache import load_cache
 from hvd.serving.builtin import server
 from hvd.serving.vllm import settings
 from hvd_train.common.corpus import read_traces, whole_prompts
+from hvd_train.workloads.logs.hvd_server import logged_target
 from runs import error_of, hvd, hvd_train, sentences
 from servers import running, wait_until
 from tiny import VOCABULARY
@@ -25,11 +28,12 @@ from tiny import VOCABULARY
 QUICK = ["train.epochs=2", "train.hidden_size=32", "train.acceptance.epochs=1", "replay.folds=2"]
 
 
-def converse(served, opening):
+def converse(served, task):
     """Two turns. Returns each one's prompt and output."""
-    messages, calls = [{"role": "user", "content": opening}], []
+    messages, calls = [{"role": "system", "content": task}, {"role": "user", "content": "Go"}], []
     for _ in range(2):
         body = {"messages": messages, "max_tokens": 32, "temperature": 0, "return_token_ids": True}
+        body["prompt_cache_key"] = "of all sessions"
         answer = served.http.post("/v1/chat/completions", json=body).raise_for_status().json()
         calls.append((answer["prompt_token_ids"], answer["choices"][0]["token_ids"]))
         messages = [*messages, answer["choices"][0]["message"], {"role": "user", "content": "More"}]
@@ -60,6 +64,7 @@ def test_it_serves_logs_retrains_and_takes_up_the_bundle(
         ]
         assert sorted(found) == sorted(calls)
         assert len({trace.request.group for trace in traces}) == 50
+        assert not any(it.stat().st_mode & 0o077 for it in output.rglob("*") if it.is_file())
 
         wait_until(lambda: served.backend.runtime is not old)
         assert served.backend.runtime.warm.outputs
@@ -83,6 +88,17 @@ def test_it_serves_logs_retrains_and_takes_up_the_bundle(
             for each in asked:
                 each.result()
         assert isinstance(served.backend.engines[None]._policy, TreeAllocator)
+
+
+def test_a_new_bundle_for_other_weights_is_not_taken_up(finished, model_folder, tmp_path):
+    bundle = shutil.copytree(finished.bundle, tmp_path / "export")
+    with running(bundle=bundle, dtype="bfloat16", log=tmp_path / "logs") as served:
+        served.complete([1], 1)
+        assert logged_target(tmp_path / "logs") == {"model": str(model_folder), "dtype": "bfloat16"}
+    manifest = bundle / "manifest.json"
+    manifest.write_text(manifest.read_text().replace(str(model_folder), "other/model"))
+    with pytest.raises(HVDError, match="other/model; restart"):
+        served.backend.reload()
 
 
 def test_the_command_lets_a_stream_end_and_saves_the_cache(native_folder, tmp_path):

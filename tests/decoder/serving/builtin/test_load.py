@@ -223,5 +223,8 @@ def test_each_key_has_its_own_caches(native_folder, tmp_path):
             served.http.headers["authorization"] = f"Bearer {key}"
             cached.append(served.complete([4] * 50, 9)[1]["prompt_tokens_details"]["cached_tokens"])
         assert cached == [0, 0, 49]
+        page = {"origin": "http://page.test", "access-control-request-method": "POST"}
+        asked = served.http.options("/v1/completions", headers=page)
+        assert asked.headers["access-control-allow-origin"] == "*"
     with running(**settings) as served:
         assert [len(it.cache.outputs) for it in served.backend._tenants.values()] == [2, 1]

@@ -119,8 +119,43 @@ def test_each_of_n_choices_samples_with_its_own_seed(chat, plain):
 
 def test_a_stop_string_is_never_sent(chat, served, monkeypatch):
     script(monkeypatch, served, lambda prompt: "one, tw two, three")
-    (choice,) = chat(stop=["two"]).choices
+    (choice,) = chat(stop=["two", ""], logprobs=True).choices
     assert (choice.message.content, choice.finish_reason) == ("one, tw ", "stop")
+    assert "".join(it.token for it in choice.logprobs.content) == "one, tw "
+
+
+def test_the_end_token_is_never_sent(chat, served, monkeypatch):
+    script(monkeypatch, served, lambda prompt: "Yes")
+    (choice,) = chat(logprobs=True, extra_body={"skip_special_tokens": False}).choices
+    assert choice.message.content == "".join(it.token for it in choice.logprobs.content) == "Yes"
+
+
+def test_ordinary_values_mean_what_their_senders_expect(served, plain):
+    def answer(route="chat/completions", **body):
+        response = served.http.post(f"/v1/{route}", json={"max_tokens": 24} | body)
+        return response.raise_for_status().json()["choices"][0]
+
+    parts = [{"type": "text", "text": "a"}, {"type": "refusal", "refusal": "b"}]
+    harmless = {"reasoning_effort": "none", "verbosity": "medium", "prompt_cache_retention": "24h"}
+    found = answer(
+        messages=[*HELLO, {"role": "assistant", "content": parts}, *HELLO], top_p=0, **harmless
+    )
+    wanted = plain.generate([*HELLO, {"role": "assistant", "content": "a\nb"}, *HELLO], 24)
+    assert found["message"]["content"] == wanted.text
+    assert answer("completions", prompt="a", logprobs=False)["logprobs"] is None
+    only = {"type": "json_object", "schema": {"const": 7}}
+    assert answer(messages=HELLO, response_format=only)["message"]["content"] == "7"
+
+
+def test_only_a_strict_schema_is_refused_for_what_no_grammar_can_enforce(create):
+    listed = {"type": "array", "uniqueItems": True, "maxItems": 0}
+    schema = {"properties": {"tags": listed}, "required": ["tags"], "additionalProperties": False}
+    tool = {"type": "function", "function": {"name": "tag", "parameters": schema}}
+    options = {"messages": HELLO, "tools": [tool], "tool_choice": "required", "max_tokens": 99}
+    assert create(**options).choices[0].message.tool_calls[0].function.arguments == '{"tags": []}'
+    tool["function"]["strict"] = True
+    with pytest.raises(openai.BadRequestError, match=r"tool tag: .*uniqueItems"):
+        create(**options)
 
 
 def test_penalties_and_biases_follow_openais_formula(create, model):

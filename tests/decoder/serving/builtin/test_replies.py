@@ -41,6 +41,14 @@ def parsed(text, tokenizer=None, prompt="", tools=TOOLS, reason="stop"):
         (f"<think>\nA <b>\n\nc\n</think>\n\n{CALL}", ("A <b>\n\nc", "", EDIT)),
         ("<think>\n\n</think>\n\nYes. \n", ("", "Yes. \n", [])),
         ("<think>not done", ("not done", "", [])),
+        (
+            f"<tool_call>no</tool_call><tool_call>{CALL}</tool_call>",
+            ("", "<tool_call>no</tool_call>", EDIT),
+        ),
+        (
+            '<tool_call>{"name": "edit", "arguments": {"text": "a\nb"}}',
+            ("", "", [{"text": "a\nb"}]),
+        ),
         (f"<tool_call>{CALL}</tool_call><tool_call>{{", ("", "<tool_call>{", EDIT)),
     ],
 )
@@ -74,7 +82,33 @@ def test_qwens_xml_keeps_indentation_and_a_cut_call_is_not_made():
     text = "<tool_call>\n<function=edit>\n<parameter=line>\n3\n</parameter>\n"
     whole = text + "<parameter=text>\n    7\n</parameter>\n</function>\n</tool_call>"
     assert parsed(whole, tokenizer) == ("", "", [{"line": 3, "text": "    7"}])
-    assert parsed(text, tokenizer, reason="length") == ("", text, [])
+    for reason in ("length", "stop"):
+        assert parsed(text, tokenizer, reason=reason) == ("", text, [])
+
+
+def test_qwens_xml_follows_references_and_bears_with_missing_or_quoted_tags():
+    schema = {
+        "$defs": {"Place": {"type": "object"}, "Loop": {"$ref": "#/$defs/Loop"}},
+        "properties": {
+            "text": {"$ref": "#/$defs/Loop"},
+            "at": {"anyOf": [{"$ref": "#/$defs/Place"}, {"type": "null"}]},
+            "level": {"enum": [1, 2]},
+        },
+    }
+    text = (
+        '<tool_call>\n<function=edit>\n<parameter=at>\n{"x": 1}\n'
+        "<parameter=text>\na </tool_call> b\n</parameter>\n<parameter=level>\n2\n</function>"
+    )
+    tokenizer = tiny_tokenizer("{# <function= #}" + CHATML)
+    tools = [{"type": "function", "function": {"name": "edit", "parameters": schema}}]
+    for end in ("", "\n</tool_call>"):
+        wanted = [{"at": {"x": 1}, "text": "a </tool_call> b", "level": 2}]
+        assert parsed(text + end, tokenizer, tools=tools) == ("", "", wanted)
+
+
+@pytest.mark.parametrize("text", ["[a link]", '{"city": 1'])
+def test_text_that_cannot_become_a_call_is_not_held_back(text):
+    assert ReplyParser(TOOLS).feed(text).content == text
 
 
 def test_a_tokenizers_own_template_gives_what_parse_response_does():
