@@ -59,7 +59,7 @@ def test_a_full_disk_in_every_stage(finished, tmp_path, monkeypatch):
     for stage in STAGES:
 
         def full(path, stage=stage):
-            if stage in path.relative_to(output).parts[0]:
+            if path.is_relative_to(output) and stage in path.relative_to(output).parts[0]:
                 path.write_bytes(path.read_bytes()[:10])
                 raise OSError(errno.ENOSPC, "No space left on device")
             flush(path)

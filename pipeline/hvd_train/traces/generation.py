@@ -67,7 +67,8 @@ class BatchGenerator:
                 self._batch_tokens = rows // 2 * (max(map(len, prompts)) + self._max_new_tokens)
                 note(f"traces: out of memory; going on with {self._batch_tokens} tokens a batch")
                 for request, prompt in zip(requests, prompts, strict=True):
-                    request.tokens[len(prompt) :] = request.output  # without the failed step's
+                    del request.cycles[len(tops[request]) :]  # that of the failed step
+                    request.tokens[len(prompt) :] = request.output
         return [_generated(request, top) for request, top in tops.items()]
 
     def _request(self, prompt: list[int]) -> Request:

@@ -37,7 +37,7 @@ def test_requests_join_and_leave_between_steps(family, cheap_drafts):
 
 
 def test_reading_the_prompt_is_no_cost_of_drafting(monkeypatch):
-    engine, (request, *_), decoder = engine_and_requests(tiny_model(), 1, method="drafter")
+    engine, (request, *_), _ = engine_and_requests(tiny_model(), 1, method="drafter")
     now, costs = [0.0], []
 
     class SlowAtFirst(Scripted):
@@ -45,7 +45,7 @@ def test_reading_the_prompt_is_no_cost_of_drafting(monkeypatch):
             now[0] += 1 if now[0] else 1000
             return super().propose(requests)
 
-    decoder._runtime.fallback = SlowAtFirst(PROMPTS[0], [255] * 20)
+    engine._drafter = SlowAtFirst(PROMPTS[0], [255] * 20)
     propose = engine._propose
     monkeypatch.setattr(time, "perf_counter", lambda: now[0])
     engine._propose = lambda rows: costs.append(propose(rows)) or costs[-1]

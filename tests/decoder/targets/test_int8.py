@@ -160,7 +160,7 @@ def test_other_names_devices_and_processors_are_refused(monkeypatch, finished):
     with pytest.raises(HVDError, match="not on meta"):
         Decoder(copy.deepcopy(stock).to("meta"), quantize="int8")
     assert "vLLM cannot" in error_of(
-        hvd("serve", "--bundle", finished.bundle, "--quantize", "int8")
+        hvd("serve", "--engine", "vllm", "--bundle", finished.bundle, "--quantize", "int8")
     )
     monkeypatch.setattr(int8, "native_lanes", lambda: None)
     with pytest.raises(HVDError, match="AVX2"):

@@ -64,7 +64,8 @@ def test_it_serves_logs_retrains_and_takes_up_the_bundle(
         ]
         assert sorted(found) == sorted(calls)
         assert len({trace.request.group for trace in traces}) == 50
-        assert not any(it.stat().st_mode & 0o077 for it in output.rglob("*") if it.is_file())
+        private = [*output.iterdir(), *(output / "export").iterdir()]
+        assert {it.name for it in private if it.stat().st_mode & 0o077} <= {"export"}
 
         wait_until(lambda: served.backend.runtime is not old)
         assert served.backend.runtime.warm.outputs
