@@ -24,7 +24,7 @@ def read(rows: Iterable[Row], guard: Guard) -> Iterator[Call]:
     for row in rows:
         values = row.values
         if values["hvd_log"] != CALL_LOG_FORMAT:
-            raise RowError(f"its log has the format {values['hvd_log']}; upgrade hvd")
+            raise RowError(f"its log has the format {values['hvd_log']!r}; upgrade hvd")
         request = as_object(values["request"]) | {"time": values["time"]}
         # The server may have missed that two sessions are one, so linking still has its say.
         call = api_call(row.source, request, values["response"], trace=values["session_id"])
