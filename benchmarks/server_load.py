@@ -56,9 +56,11 @@ def print_memory(http, process, requests):
             list(clients.map(short_request, [http] * batch, range(done, done + batch)))
             short_request(http, 0)  # by whose end, those that hung up have been seen to
             counters = dict(line.rsplit(" ", 1) for line in http.get("/metrics").text.splitlines())
-            memory = psutil.Process(process.pid).memory_info().rss
-            rows.append((done + batch, f"{memory / 1e6:.0f}", counters["hvd_open_requests"]))
-    print_table(["requests", "memory, MB", "open"], rows)
+            memory = psutil.Process(process.pid).memory_info()
+            # A mapped embedding comes into memory page by page, as its tokens are first used.
+            sizes = (f"{it / 1e6:.0f}" for it in (memory.rss - memory.shared, memory.shared))
+            rows.append((done + batch, *sizes, counters["hvd_open_requests"]))
+    print_table(["requests", "own memory, MB", "mapped files, MB", "open"], rows)
 
 
 def main(folder: Path, traffic: Path, requests: int = 5000):
