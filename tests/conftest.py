@@ -41,6 +41,7 @@ def quiet_machine():
     """Tests run side by side, and what they find must not hang on that."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(timing, "disturbed", lambda runs: [])
+        patch.setattr("hvd.allocation.measured_costs._forget", lambda path: None)
         yield
 
 

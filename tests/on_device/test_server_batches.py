@@ -34,6 +34,7 @@ def test_a_step_of_eight_requests_waits_once(device, state, has_head, most_verif
     settings = ServingSettings(bundle=str(BUNDLE), method="hvd_tree")
     head = HeadSchedule("ahead") if has_head else None
     reader = BatchReader(Proposer(settings, VOCABULARY, WIDTH, head, pads=True), states)
+    reader.proposer._throttle.take_rest = lambda: False  # which would hang on the machine's timing
     for name, script in zip(names, scripts, strict=True):
         sampling = SimpleNamespace(max_tokens=70, temperature=0, structured_outputs=None)
         data = {"prefill_token_ids": script[:20].tolist(), "prompt_len": 20}

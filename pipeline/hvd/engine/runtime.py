@@ -29,6 +29,7 @@ class Runtime:
     warm: WarmCache
     tokenizer: Any = None
     load_companion: Callable[[], Drafter] | None = None
+    corrects_costs: bool = True
 
     def __post_init__(self) -> None:
         self.prefix_cache = PrefixCache(self.model.target.device)
@@ -46,7 +47,7 @@ class Runtime:
 
     def record_pass(self, contexts: Sequence[int], tokens: Sequence[int], seconds: float) -> None:
         """Each row's context and tokens. No model is timed for this alone."""
-        if "costs" in vars(self):
+        if self.corrects_costs and "costs" in vars(self):
             pairs = sum(size * (count - 1) for size, count in zip(contexts, tokens, strict=True))
             self.costs.record(sum(tokens), sum(contexts), pairs, seconds)
 

@@ -165,6 +165,7 @@ class Timer:
     def _decoder(self) -> tuple[Runtime, Tenant, Exactness]:
         stock = stock_model(self._config.target)
         runtime = load_runtime(Model(stock), target_tokenizer(self._config.target), self._predictor)
+        runtime.corrects_costs = False  # or a prompt's cycles would hang on those timed before it
         tenant = runtime.new_tenant()
         for policy in self._policies.values():
             run_request(runtime, [0, 1, 2] * 4, _WARM_UP_TOKENS, policy, tenant)

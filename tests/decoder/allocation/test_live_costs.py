@@ -5,6 +5,7 @@ from hvd import Decoder
 from hvd.allocation import measured_costs
 from hvd.allocation.costs import PassCosts
 from hvd.allocation.live_costs import LiveCosts
+from hvd.allocation.measured_costs import _forget
 from hvd.base.files import cache_folder
 from tiny import tiny_model
 
@@ -43,6 +44,7 @@ def test_right_costs_stay_right_and_are_kept(slowdown):
 
 
 def test_a_decoder_corrects_its_costs_and_drops_their_file(predictor, tmp_path, monkeypatch):
+    monkeypatch.setattr("hvd.allocation.measured_costs._forget", _forget)  # as in the product
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     hours = PassCosts(TOKENS, [3600 * count for count in TOKENS])
     monkeypatch.setattr(measured_costs, "measure_costs", lambda model: hours)
