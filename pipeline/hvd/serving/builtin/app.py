@@ -19,8 +19,9 @@ from starlette.requests import ClientDisconnect
 
 from hvd.serving.builtin.backend import Backend
 from hvd.serving.builtin.calls import Call, Delta
+from hvd.serving.builtin.errors import ApiError
 from hvd.serving.builtin.preparation import prepare_choices
-from hvd.serving.builtin.protocol import ApiError, Body, ChatBody, CompletionBody
+from hvd.serving.builtin.protocol import Body, ChatBody, CompletionBody
 from hvd.serving.builtin.responses import ResponseWriter
 from hvd.serving.builtin.scheduler import Scheduler
 from hvd.serving.builtin.settings import ServerSettings

@@ -22,7 +22,7 @@ from hvd.engine.tenant import Tenant
 from hvd.requests.chat import Chat
 from hvd.requests.request import Request
 from hvd.requests.rules import Rules
-from hvd.serving.builtin.protocol import ApiError
+from hvd.serving.builtin.errors import ApiError
 from hvd.serving.builtin.settings import ServerSettings
 from hvd.serving.settings import writable_cache_file
 from hvd.targets.loading import context_limit, load_config, load_model, load_tokenizer

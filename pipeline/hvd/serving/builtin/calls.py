@@ -11,7 +11,8 @@ from hvd.cache.suffix_cache import Hints
 from hvd.requests.request import Logprobs, Request
 from hvd.requests.rules import Rules
 from hvd.requests.transcript import Transcript
-from hvd.serving.builtin.protocol import ApiError, Body
+from hvd.serving.builtin.errors import ApiError
+from hvd.serving.builtin.protocol import Body
 from hvd.serving.builtin.replies import Reply, ReplyParser
 
 
@@ -92,3 +93,7 @@ class Call:
     id: str = field(default_factory=lambda: secrets.token_hex(12))
     created: float = field(default_factory=time.time)
     error: ApiError | None = None
+
+    @property
+    def streams(self) -> bool:
+        return self.body.stream

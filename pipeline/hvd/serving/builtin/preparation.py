@@ -17,7 +17,8 @@ from hvd.requests.prepared import encode_prompt, find_hints, transcribed
 from hvd.requests.rules import Decoding, Rules
 from hvd.serving.builtin.backend import Backend
 from hvd.serving.builtin.calls import Choice
-from hvd.serving.builtin.protocol import ApiError, Body, ChatBody, CompletionBody, Tool
+from hvd.serving.builtin.errors import ApiError
+from hvd.serving.builtin.protocol import Body, ChatBody, CompletionBody, Tool
 from hvd.serving.builtin.replies import ReplyParser
 from hvd.targets.model import Model
 

@@ -14,7 +14,7 @@ from hvd.engine.loop import Engine
 from hvd.serving import counters
 from hvd.serving.builtin.backend import Backend
 from hvd.serving.builtin.calls import Call, Choice
-from hvd.serving.builtin.protocol import ApiError
+from hvd.serving.builtin.errors import ApiError
 
 _IDLE_SECONDS = 0.1
 
@@ -116,7 +116,7 @@ class Scheduler:
         if cycle.drafted:
             tree = self._as_shipped.apply(cycle.tree)
             counters.count_draft(tree, cycle.path, is_sampled, "drafter")
-        if call.body.stream:
+        if call.streams:
             call.deliver(delta)
         if delta.finish_reason:
             self._close(choice)
