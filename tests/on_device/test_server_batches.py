@@ -12,7 +12,7 @@ from hvd.serving.proposer import Proposer
 from hvd.serving.settings import ServingSettings
 from hvd.serving.vllm.batches import BatchReader
 
-BUNDLE = Path(__file__).parents[1] / "released" / "out" / "export"
+BUNDLE = Path(__file__).parents[1] / "released" / "bb2c9e0" / "out" / "export"
 ROWS, WIDTH, LONGEST, VOCABULARY = 8, 6, 96, 260
 
 

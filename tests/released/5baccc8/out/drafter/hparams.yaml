@@ -1,0 +1,11 @@
+kind: eagle3
+layers: 5
+block_size: 16
+epochs: 1
+learning_rate: 0.002
+batch_tokens: 1024
+steps_ahead: 3
+vocabulary: 32000
+max_tokens: 2048
+feature_cache_gb: 4
+seed: 42
