@@ -236,8 +236,8 @@ class Decoder:
         self, prompt: Prompt, most: int, options: Options, streams: bool = False
     ) -> PreparedRequest:
         model, decoding = self._runtime.model, options.decoding
-        if (schema := options.json_schema) is not None:
-            decoding = decoding._replace(grammar=self._runtime.grammars.compile([schema]))
+        if schema := options.checked_schema:
+            decoding = decoding._replace(grammar=self._runtime.grammars.of_schema(schema))
         rules_for = partial(model.rules_for, max_new_tokens=most, decoding=decoding)
         limit = context_limit(model.config)
         return PreparedRequest(

@@ -1,9 +1,7 @@
 """Turns text and chat messages into token ids, losing nothing on the way."""
 
-import json
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
 from typing import Any
@@ -11,14 +9,19 @@ from typing import Any
 from jinja2 import TemplateError
 
 from hvd.base.errors import HVDError, first_line
-
-Message = Mapping[str, Any]
-Tools = Sequence[Mapping[str, Any]]
-
-_TOOLS_NOTE = (
-    "You can call these tools:\n{tools}\n"
-    'To call one, answer with <tool_call>{{"name": ..., "arguments": ...}}</tool_call>.'
+from hvd.requests.turns import (
+    Message,
+    Tools,
+    calls_as_text,
+    normalised,
+    one_call_each,
+    one_system_message,
+    strictest,
+    tools_as_text,
 )
+
+_REFUSALS = (TemplateError, LookupError, RecursionError, TypeError, ValueError)
+_QUESTION: Message = {"role": "user", "content": "Hi"}
 _PROBE_TOOL = {
     "type": "function",
     "function": {
@@ -36,7 +39,6 @@ _FIXED_CLOCK = (
 _DATE_CODES = [
     f"%{flag}{code}" for flag in ("", "-") for code in "aAbBcCdDeFGHIjklmMpRSTuUVwWxXyYzZ"
 ]
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _PIECE_CHARS = 2**15
 _TOKENS_PER_CUT = 16  # more than cutting a text in two ever adds
 
@@ -48,7 +50,7 @@ class TooLong(HVDError):
 
 
 class Chat:
-    """Many templates drop tools and tool calls silently; for those, they are written as text.
+    """Many templates drop or refuse tools, calls or system messages. Those get another form.
 
     A template that prints the date is given `now`, or else the present.
     """
@@ -101,20 +103,31 @@ class Chat:
         if not self.tokenizer.chat_template:
             raise HVDError("The tokenizer has no chat template; use an instruct model or raw text.")
         try:
-            turns = [_normalised(message) for message in messages]
-            has_calls = any("tool_calls" in turn or turn["role"] == "tool" for turn in turns)
-            if has_calls and not self._writes_calls:
-                turns = _calls_as_text(turns)
-            elif has_calls and self.takes_one_call_at_a_time:
-                turns = _one_call_each(turns)
+            turns = self._in_known_forms([normalised(message) for message in messages])
             if tools and not self._writes_tools:
-                turns, tools = _tools_as_text(turns, tools), None
-            return self._apply(turns, tools, to_answer)
-        except (TemplateError, KeyError, TypeError, ValueError) as error:
+                turns, tools = tools_as_text(turns, tools), None
+            try:
+                return self._apply(turns, tools, to_answer)
+            except _REFUSALS:
+                return self._apply(strictest(turns), tools, to_answer)
+        except _REFUSALS as error:
             raise HVDError(
                 f"The chat template refuses these messages ({first_line(error)}); "
                 "give each a role and content that the model accepts."
             ) from error
+
+    def _in_known_forms(self, turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        roles = [turn["role"] for turn in turns]
+        if "system" in roles and not self._writes_system:
+            turns = one_system_message(turns, role="user")
+        elif "system" in roles[1:] and not self._writes_every_system:
+            turns = one_system_message(turns, role="system")
+        if "tool" in roles or any("tool_calls" in turn for turn in turns):
+            if not self._writes_calls:
+                return calls_as_text(turns)
+            if self.takes_one_call_at_a_time:
+                return one_call_each(turns)
+        return turns
 
     def _apply(self, turns: Sequence[Message], tools: Tools | None, to_answer: bool) -> str:
         options, tools = self._options, tools or None
@@ -128,14 +141,26 @@ class Chat:
 
     def _keeps(self, words: Sequence[str], turns: list[Message], tools: Tools | None) -> bool:
         try:
-            text = self._apply([{"role": "user", "content": "Hi"}, *turns], tools, True)
-        except (TemplateError, TypeError):
+            text = self._apply(turns, tools, True)
+        except _REFUSALS:
             return False
         return all(word in text for word in words)
 
     @cached_property
     def _writes_tools(self) -> bool:
-        return self._keeps(["probe_tool"], [], [_PROBE_TOOL])
+        return self._keeps(["probe_tool"], [_QUESTION], [_PROBE_TOOL])
+
+    @cached_property
+    def _writes_system(self) -> bool:
+        return self._keeps_roles("system", "user")
+
+    @cached_property
+    def _writes_every_system(self) -> bool:
+        return self._keeps_roles("system", "system", "user", "assistant", "system", "user")
+
+    def _keeps_roles(self, *roles: str) -> bool:
+        turns: list[Message] = [{"role": it, "content": f"probe{n}"} for n, it in enumerate(roles)]
+        return self._keeps([turn["content"] for turn in turns], turns, None)
 
     @cached_property
     def _writes_calls(self) -> bool:
@@ -155,72 +180,4 @@ class Chat:
             results.append({"role": "tool", **result})
             words += [f"probe_{part}{n}" for part in ("call", "argument", "result")]
         answer: Message = {"role": "assistant", "content": "", "tool_calls": calls}
-        return self._keeps(words, [answer, *results], None)
-
-
-def text_of(message: Message) -> str:
-    if (content := message.get("content")) is None:
-        return ""
-    return content if isinstance(content, str) else "".join(part["text"] for part in content)
-
-
-def _normalised(message: Message) -> dict[str, Any]:
-    """Templates expect text content and decoded arguments, where OpenAI's format allows more."""
-    turn = {key: value for key, value in message.items() if value is not None}
-    turn["content"] = text_of(message)
-    if calls := turn.pop("tool_calls", None):
-        turn["tool_calls"] = [{**call, "function": _decoded(call["function"])} for call in calls]
-    return turn
-
-
-def _decoded(function: Mapping[str, Any]) -> dict[str, Any]:
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        with suppress(json.JSONDecodeError):  # a model's broken JSON stays the text that it was
-            arguments = json.loads(arguments)
-    return {"name": function["name"], "arguments": arguments}
-
-
-def _calls_as_text(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    written: list[dict[str, Any]] = []
-    previous_role = None
-    for turn in turns:
-        role, parts = turn["role"], [turn["content"]]
-        if role == "tool":
-            parts = [f"<tool_response>{turn['content']}</tool_response>"]
-            if previous_role == "tool":  # some templates insist that roles alternate
-                parts.insert(0, written.pop()["content"])
-        for call in turn.get("tool_calls", ()):
-            parts.append(f"<tool_call>{_json(call['function'])}</tool_call>")
-        content = "\n".join(part for part in parts if part)
-        reasoning = {key: turn[key] for key in turn.keys() & _REASONING_KEYS}
-        written.append({"role": "user" if role == "tool" else role, "content": content} | reasoning)
-        previous_role = role
-    return written
-
-
-def _one_call_each(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Each further call of a message becomes a message, after the result of the call before it."""
-    written: list[dict[str, Any]] = []
-    waiting: list[dict[str, Any]] = []
-    for turn in turns:
-        if turn["role"] == "tool":
-            written += [turn, *waiting[:1]]
-            del waiting[:1]
-            continue
-        calls = turn.get("tool_calls", ())
-        written += [*waiting, turn | {"tool_calls": calls[:1]} if calls else turn]
-        waiting = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls[1:]]
-    return written + waiting
-
-
-def _tools_as_text(turns: list[dict[str, Any]], tools: Tools) -> list[dict[str, Any]]:
-    """Into the first message, since not every template takes a system message."""
-    listed = "\n".join(_json(tool.get("function", tool)) for tool in tools)
-    note, first = _TOOLS_NOTE.format(tools=listed), turns[0]
-    parts = (first["content"], note) if first["role"] == "system" else (note, first["content"])
-    return [{**first, "content": "\n\n".join(parts)}, *turns[1:]]
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
+        return self._keeps(words, [_QUESTION, answer, *results], None)

@@ -12,7 +12,8 @@ from numbers import Integral
 from typing import Any
 
 from hvd.base.errors import HVDError
-from hvd.requests.chat import Chat, Message, text_of
+from hvd.requests.chat import Chat
+from hvd.requests.turns import Message, text_of
 
 _CHARS_PER_TOKEN = 16  # more than text has on average
 _MOST_RESULT_CHARS = 2**16  # about, in all forms; encoding them delays the first token

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Annotated, Any, Self, TypedDict
 
 from pydantic import BaseModel, Field, ValidationError, field_validator
@@ -9,6 +10,7 @@ from pydantic import BaseModel, Field, ValidationError, field_validator
 from hvd.base.errors import HVDError
 from hvd.base.settings import Settings, first_problem
 from hvd.requests.rules import Decoding
+from hvd.requests.schema import Schema
 
 
 class Keywords(TypedDict, total=False):
@@ -44,6 +46,10 @@ class Options(Settings):
     @property
     def decoding(self) -> Decoding:
         return Decoding(self.temperature, self.top_k, self.top_p, self.seed, self.stop or ())
+
+    @cached_property
+    def checked_schema(self) -> Schema | None:
+        return None if self.json_schema is None else Schema(self.json_schema)
 
     @field_validator("stop", mode="before")
     @classmethod

@@ -10,13 +10,14 @@ from typing import Any, cast
 
 from hvd.base.errors import HVDError
 from hvd.cache.suffix_cache import Hints
-from hvd.requests.chat import Chat, Message, TooLong
+from hvd.requests.chat import Chat, TooLong
 from hvd.requests.hints import known_ids, prediction_ids, rewritten_results
 from hvd.requests.options import Options
 from hvd.requests.request import Request
 from hvd.requests.results import Piece, Result, result_of
 from hvd.requests.rules import Rules
 from hvd.requests.transcript import Transcript
+from hvd.requests.turns import Message
 
 Prompt = str | Sequence[Message] | Sequence[int]
 _MOST_PREDICTED = 2**17  # tokens
@@ -41,7 +42,7 @@ class PreparedRequest:
             tokenizer = _need(chat, "stop strings and streams need it").tokenizer
             rules, self._transcript = transcribed(rules, tokenizer)
         hints = find_hints(prompt, options, chat, vocabulary, limit)
-        self.request = Request(ids, rules, hints=hints)
+        self.request, self._schema = Request(ids, rules, hints=hints), options.checked_schema
 
     def result(self) -> Result:
         text = None
@@ -49,6 +50,8 @@ class PreparedRequest:
             text = self._transcript.text
         elif self._chat:
             text = self._chat.tokenizer.decode(self.request.output, skip_special_tokens=True)
+        if self._schema and self.request.finish_reason == "stop":
+            self._schema.check(text or "")
         return result_of(self.request, text)
 
     def pieces(self, steps: Generator[None, None, None]) -> Generator[Piece, None, Result]:

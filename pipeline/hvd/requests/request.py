@@ -83,7 +83,7 @@ class Request:
         finish_reason = None
         while node is not None and finish_reason is None:
             path.append(node)
-            is_known = node < len(choices)
+            is_known = node < len(choices) and not (node and rules.is_constrained)
             tokens.append(
                 choices[node] if is_known else int(rules.choose(logits[node, None], tokens))
             )

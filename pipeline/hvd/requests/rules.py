@@ -66,12 +66,17 @@ class Rules:
     sampler: Sampler | None = None
     stops: Sequence[Callable[[Sequence[int]], bool]] = ()  # of all tokens so far
     stop_strings: Sequence[str] = ()  # for whoever has a tokenizer to turn into a stop
-    grammar: "Grammar | None" = None  # its mask is among the processors
+    grammar: "Grammar | None" = None  # its mask comes before the processors
+
+    @property
+    def is_constrained(self) -> bool:
+        """For the next token. Any token may begin or end a part that follows a grammar."""
+        return bool(self.grammar and self.grammar.is_active)
 
     @property
     def is_plain(self) -> bool:
         """Whether the choice is the logits' argmax, whatever came before."""
-        return not self.processors and not self.sampler
+        return not self.processors and not self.sampler and not self.is_constrained
 
     @property
     def reads_context(self) -> bool:
@@ -83,7 +88,7 @@ class Rules:
     def most_ahead(self) -> int | None:
         """For how many of a tree's nodes it pays to choose on a GPU, before any is committed."""
         sorts = any(type(each) is logits_process.TopPLogitsWarper for each in self.processors)
-        return 1 if self.reads_context else _MOST_SORTED if sorts else None
+        return 1 if self.reads_context or self.is_constrained else _MOST_SORTED if sorts else None
 
     def choose(self, logits: Tensor, context: Sequence[int], ahead: Sequence[int] = (0,)) -> Tensor:
         """A token for each row of logits, whose position lies so far `ahead` of the next."""
@@ -94,6 +99,8 @@ class Rules:
         """Rows of logits, after penalties, bans and the temperature."""
         ids = to_device([context], logits.device) if self.reads_context else None
         scores: Tensor = logits.to(torch.float32, copy=True)
+        if self.grammar:
+            scores = self.grammar.mask(scores)
         for processor in self.processors:
             scores = processor(ids, scores)
         return scores
@@ -151,5 +158,5 @@ def configured_rules(
     ]
     processors, end_ids = [*decoding.processors, *processors], ends.tolist()
     if grammar := decoding.grammar:
-        processors, end_ids = [grammar.mask, *processors], [*end_ids, *grammar.ends]
+        end_ids += grammar.ends
     return Rules(max_length, end_ids, processors, sampler, stop_strings=stops, grammar=grammar)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from os.path import commonprefix
 from typing import Any
 
 _UNFINISHED = "\ufffd"  # how a tokenizer writes the first bytes of a character
@@ -23,6 +24,7 @@ class Transcript:
     ) -> None:
         """The text continues that of the tokens `before`. `silent` tokens add nothing to it."""
         self.text = ""
+        self.starts: list[int] = []  # where each token begins, or the character that it is in
         self.ends: list[int] = []  # the text's length after each token
         self._tokenizer, self._skips_special = tokenizer, skips_special
         self._stops, self._silent = stops, silent
@@ -43,6 +45,8 @@ class Transcript:
         is_byte = _BYTE.fullmatch(self._tokenizer.convert_ids_to_tokens(tokens[-1]) or "")
         if is_byte or piece != self._piece:  # a skipped token does not end a run of bytes
             self._is_in_bytes = bool(is_byte)
+        unchanged = commonprefix([self._piece, piece.rstrip(_UNFINISHED)])  # noqa: RUF071
+        self.starts.append(max([len(self.text) + len(unchanged), *self.starts[-1:]]))
         self._piece = piece
         earlier = self.text[max(0, len(self.text) - self._longest) :]
         searched = earlier + piece.rstrip(_UNFINISHED)
@@ -55,12 +59,17 @@ class Transcript:
         self.ends.append(len(self.text))
         return self.is_cut
 
+    def add_as(self, text: str) -> None:
+        """Take in a token that is written as `text`, whatever the tokenizer would make of it."""
+        self.starts.append(len(self.text) + len(self._piece))
+        self.text += self._piece + text
+        self._context, self._waiting, self._piece = self._waiting or self._context, [], ""
+        self._is_in_bytes = False
+        self.ends.append(len(self.text))
+
     def settled(self) -> int:
         """How much of the text can no longer turn out to be a stop string."""
-        for start in range(max(0, len(self.text) - self._longest), len(self.text)):
-            if any(stop.startswith(self.text[start:]) for stop in self._stops):
-                return start
-        return len(self.text)
+        return start_of_stop(self.text, self._stops)
 
     def finish(self) -> None:
         if not self.is_cut:
@@ -86,3 +95,11 @@ class Transcript:
             tokens, skip_special_tokens=self._skips_special, **options
         )
         return text
+
+
+def start_of_stop(text: str, stops: Sequence[str]) -> int:
+    """Where the text's end begins like a stop string, or else its length."""
+    for start in range(max(0, len(text) - max(map(len, stops), default=0)), len(text)):
+        if any(stop.startswith(text[start:]) for stop in stops):
+            return start
+    return len(text)

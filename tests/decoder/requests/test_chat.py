@@ -57,3 +57,51 @@ def test_a_refusal_names_the_templates_reason():
     chat = Chat(tiny_tokenizer("{{ raise_exception('roles must alternate') }}"))
     with pytest.raises(HVDError, match="roles must alternate"):
         chat.render([{"role": "user", "content": "Hi"}])
+
+
+ONLY_FIRST = (
+    "{% for it in messages[1:] if it.role == 'system' %}{{ raise_exception('no') }}{% endfor %}"
+)
+DROPS_LATER = CHATML.replace(
+    "in messages %}", "in messages %}{% if loop.first or message.role != 'system' %}"
+).replace("{% endfor %}", "{% endif %}{% endfor %}")
+DROPS_ALL = CHATML.replace("in messages", "in messages if message.role != 'system'")
+
+
+@pytest.mark.parametrize(
+    ("template", "wanted"),
+    [
+        (CHATML, "system A;system B;user C;assistant D;system E;user F;"),
+        (ONLY_FIRST + CHATML, "system A  B;user C;assistant D;user E  F;"),
+        (DROPS_LATER, "system A  B;user C;assistant D;user E  F;"),
+        (DROPS_ALL, "user A  B  C;assistant D;user E  F;"),
+    ],
+)
+def test_every_system_message_reaches_the_model(template, wanted):
+    roles = ["system", "system", "user", "assistant", "system", "user"]
+    messages = [{"role": role, "content": it} for role, it in zip(roles, "ABCDEF", strict=True)]
+    text = Chat(tiny_tokenizer(template)).render(messages, to_answer=False)
+    assert text.replace("<start>", "").replace("<end>\n", ";").replace("\n", " ") == wanted
+
+
+@pytest.mark.parametrize(
+    ("arguments", "wanted"),
+    [
+        ('{"city": "Os', 'invalid_arguments={"city": "Os'),
+        ("[1]", "invalid_arguments=[1]"),
+        ("[" * 10**4, "invalid_arguments=" + "[" * 10**4),
+        ("null", ""),
+        ('"{\\"city\\": \\"Oslo\\"}"', "city=Oslo"),
+    ],
+    ids=lambda it: it[:20],
+)
+def test_a_broken_call_in_the_history_reaches_a_template_that_needs_an_object(arguments, wanted):
+    template = (
+        "{% for it in messages %}{{ it.content }}{% for call in it.tool_calls or [] %}"
+        "{{ call.function.name }}({% for key, value in call.function.arguments | items %}"
+        "{{ key }}={{ value }}{% endfor %}){% endfor %}{% endfor %}"
+    )
+    call = {"function": {"name": "weather", "arguments": arguments}}
+    messages = [MESSAGES[0], {"role": "assistant", "tool_calls": [call]}, MESSAGES[2]]
+    text = Chat(tiny_tokenizer(template)).render(messages)
+    assert text == f"Is it cold?weather({wanted})3 degrees"

@@ -8,6 +8,7 @@ import torch
 from hvd import Decoder, HVDError
 from hvd.base.settings import METHODS
 from hvd.base.tree import Tree
+from hvd.requests.schema import Schema
 from tiny import RECURRENT, stock_greedy, tiny_model, tiny_tokenizer
 
 SCHEMA = {
@@ -70,7 +71,9 @@ def test_a_model_that_verifies_only_chains():
 
 def test_a_draft_loses_what_is_forbidden_and_gains_what_is_forced():
     tokenizer = tiny_tokenizer()
-    grammar = Decoder(tiny_model(), tokenizer)._runtime.grammars.compile([{"type": "boolean"}])
+    grammar = Decoder(tiny_model(), tokenizer)._runtime.grammars.of_schema(
+        Schema({"type": "boolean"})
+    )
     tree = Tree(
         tokenizer.encode("_txfry"), [-1, 0, 0, 0, 1, 2], "drafter", [1, 0.9, 0.9, 0.1, 0.8, 0.8]
     )

@@ -4,25 +4,33 @@ import secrets
 import time
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from hvd.cache.suffix_cache import Hints
+from hvd.requests.prepared import transcribed
 from hvd.requests.request import Logprobs, Request
 from hvd.requests.rules import Rules
-from hvd.requests.transcript import Transcript
 from hvd.serving.builtin.errors import ApiError
-from hvd.serving.builtin.protocol import Body
-from hvd.serving.builtin.replies import Reply, ReplyParser
+from hvd.serving.builtin.replies.blocks import Event, Reply
+from hvd.serving.builtin.replies.parser import ReplyParser
+from hvd.serving.builtin.replies.plan import ReplyPlan
+from hvd.serving.builtin.server_request import ServerRequest
+
+
+class ScoredToken(NamedTuple):
+    token: int
+    logprobs: Logprobs
+    offset: int  # of its first character in the text
 
 
 class Delta(NamedTuple):
     """What a step has added to a choice."""
 
     choice: "Choice"
-    reply: Reply
+    events: Sequence[Event]
     tokens: Sequence[int]
-    logprobs: Sequence[tuple[int, Logprobs]]  # of the tokens that the text is made of
+    scored: Sequence[ScoredToken]  # the tokens that the text is made of
     finish_reason: str | None
 
 
@@ -31,19 +39,41 @@ class Choice:
     index: int
     prompt: list[int]
     hints: Hints
-    parser: ReplyParser
+    asked: ServerRequest
+    plan: ReplyPlan
+    tokenizer: Any
     make_rules: Callable[[], Rules]  # which uses the device, and so waits for the engine's thread
-    transcribe: Callable[[Rules], tuple[Rules, Transcript]]
-    top_logprobs: int | None
     request: Request = field(init=False)
+    reply: Reply = field(init=False)
     output: list[int] = field(default_factory=list)  # as far as it is reported
+    scored: list[ScoredToken] = field(default_factory=list)  # likewise
     finish_reason: str | None = None
 
     def start(self) -> None:
-        rules, self._transcript = self.transcribe(self.make_rules())
-        self.request = Request(list(self.prompt), rules, [], self.hints, self.top_logprobs)
-        self._sent = 0  # characters
-        self._logprobs, self._sent_logprobs = list[tuple[int, Logprobs]](), 0
+        asked, syntax, rules = self.asked, self.plan.syntax, self.make_rules()
+        # In a chat, a stop string ends only the answer's text, unless it is one of the tags.
+        tags = syntax.tags if syntax else {}
+        of_text = [it for it in rules.stop_strings if syntax and it.strip() not in tags]
+        of_tags = [tags[it.strip()].token for it in rules.stop_strings if it.strip() in tags]
+        ends = [*rules.ends, *(token for token in of_tags if token is not None)]
+        ends += [token for token, it in syntax.special.items() if it in of_text] if syntax else []
+        others = [it for it in rules.stop_strings if it not in of_text]
+        rules, self._transcript = transcribed(
+            replace(rules, ends=ends, stop_strings=others),
+            self.tokenizer,
+            asked.skip_special_tokens,
+            before=() if syntax else self.prompt,  # a completion continues its text
+        )
+        self.reply = Reply(
+            of_text, self.plan.checked_tools, not asked.parallel_calls, asked.streams
+        )
+        prompt = self.tokenizer.decode(self.prompt) if syntax and syntax.template else ""
+        self._parser = ReplyParser(self.plan, self.reply, rules.grammar, prompt)
+        rules = replace(rules, stops=[self._add])
+        self.request = Request(list(self.prompt), rules, [], self.hints, asked.top_logprobs)
+        self._fed = 0  # characters of the transcript
+        self._logprobs: list[Logprobs] = []
+        self._error: Exception | None = None
 
     @property
     def is_intact(self) -> bool:
@@ -51,44 +81,61 @@ class Choice:
         return len(self.request.tokens) == len(self.prompt) + len(self.request.output)
 
     def news(self) -> Delta | None:
-        """Its last cycle, unless that has been reported."""
+        """Its last cycle, unless that has been reported. It raises for a reply that is wrong."""
         if len(self.request.tokens) == len(self.prompt) + len(self.output):
             return None
-        cycle, transcript = self.request.cycles[-1], self._transcript
-        if reason := cycle.finish_reason:
-            transcript.finish()
-        settled = max(self._sent, len(transcript.text) if reason else transcript.settled())
-        reply, self._sent = self.parser.feed(transcript.text[self._sent : settled], reason), settled
+        cycle, reply = self.request.cycles[-1], self.reply
         self.output += cycle.tokens
-        self.finish_reason = (
-            "tool_calls" if reason == "stop" and self.parser.whole.calls else reason
-        )
-        self._logprobs += zip(cycle.tokens, cycle.logprobs, strict=False)
-        first, self._sent_logprobs = self._sent_logprobs, self._tokens_in_text()
-        logprobs = self._logprobs[first : self._sent_logprobs]
-        return Delta(self, reply, cycle.tokens, logprobs, self.finish_reason)
+        self._logprobs += cycle.logprobs
+        if self._error:
+            raise self._error
+        if reason := cycle.finish_reason:
+            self._transcript.finish()
+            self._feed(len(self._transcript.text))
+            self._parser.finish(is_cut=reason == "length")
+            reason = "stop" if reply.is_stopped else reason
+        if reply.has_withdrawn_call and reason != "length":
+            message = "The model broke off a tool call that was being streamed; try again."
+            raise ApiError(message, None, 422, "broken_tool_call")
+        self.finish_reason = "tool_calls" if reason == "stop" and reply.calls else reason
+        return Delta(self, reply.take_events(), cycle.tokens, self._score(), self.finish_reason)
 
-    def whole(self) -> Delta:
-        logprobs = self._logprobs[: self._sent_logprobs]
-        return Delta(self, self.parser.whole, self.output, logprobs, self.finish_reason)
+    def _add(self, tokens: Sequence[int]) -> bool:
+        """The engine calls it for each token, before it chooses the next. True ends the choice."""
+        is_end = tokens[-1] in self.request.rules.ends
+        if not is_end and (text := self._parser.written_as(tokens[-1])):
+            self._transcript.add_as(text)
+        else:
+            self._transcript.add(tokens)
+        try:
+            self._feed(self._transcript.settled())
+        except Exception as error:  # it must not fail the step, which others share
+            self._error = error
+        return bool(self._transcript.is_cut or self.reply.is_stopped or self._error)
 
-    def _tokens_in_text(self) -> int:
-        """So far. The end token and a stop string's tokens never are."""
-        if self.finish_reason and not self._transcript.is_cut:
-            return len(self.output) - (self.output[-1] in self.request.rules.ends)
-        if not self._sent:
-            return 0
-        # A cut may shorten the text, so the last entry is out of order.
-        ends = self._transcript.ends
-        return 1 + bisect_left(ends, self._sent, hi=len(ends) - 1)
+    def _feed(self, end: int) -> None:
+        if end > self._fed:
+            text, self._fed = self._transcript.text[self._fed : end], end
+            self._parser.feed(text)
+
+    def _score(self) -> list[ScoredToken]:
+        """The tokens that are newly known to be in the text. No end token or stop string is."""
+        starts, first = self._transcript.starts, len(self.scored)
+        end = bisect_left(starts, self._parser.settled)
+        if self.finish_reason and not (self._transcript.is_cut or self.reply.is_stopped):
+            end = len(self.output)
+        end = min(end, len(self.output) - (self.output[-1] in self.request.rules.ends))
+        parts = self.output[first:end], self._logprobs[first:end], starts[first:end]
+        self.scored += map(ScoredToken, *parts)
+        return self.scored[first:]
 
 
 @dataclass(eq=False)
 class Call:
-    body: Body
+    asked: ServerRequest
     choices: list[Choice]
     key: str | None  # the API key, which names its tenant
-    session: str | None  # if the client has named it
+    body_bytes: int
     deliver: Callable[[Delta | None], object]  # is given a stream's deltas, and None at the end
     id: str = field(default_factory=lambda: secrets.token_hex(12))
     created: float = field(default_factory=time.time)
@@ -96,4 +143,4 @@ class Call:
 
     @property
     def streams(self) -> bool:
-        return self.body.stream
+        return self.asked.streams

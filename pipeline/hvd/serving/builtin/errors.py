@@ -1,8 +1,11 @@
 """An error for a client, with its HTTP status."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 from hvd.base.errors import HVDError, first_line
+from hvd.requests.schema import SchemaMisfit
 
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
@@ -16,6 +19,10 @@ class ApiError(HVDError):
 
     @classmethod
     def of(cls, error: Exception) -> Self:
+        if isinstance(error, cls):
+            return error
+        if isinstance(error, SchemaMisfit):
+            return cls(str(error), None, 422, "schema_not_met")
         if isinstance(error, HVDError):
             return cls(str(error))
         return cls(f"The request failed ({type(error).__name__}: {first_line(error)}).", None, 500)
@@ -26,3 +33,14 @@ class ApiError(HVDError):
         return {
             "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         }
+
+
+@contextmanager
+def blaming(option: str, part: str = "") -> Iterator[None]:
+    """Bad input within the block is reported as that of the option, or of this part of it."""
+    try:
+        yield
+    except ApiError:
+        raise
+    except HVDError as error:
+        raise ApiError(f"{part or option}: {error}", option) from None

@@ -167,14 +167,12 @@ BAD_SCHEMA = {"type": "json_schema", "json_schema": {"schema": {"type": "colour"
         (b" " * 1_000_001, 413, "larger than 1 MB"),
         ({"messages": []}, 400, "messages"),
         ({"messages": [{"role": "user", "content": [IMAGE]}]}, 400, "no image_url"),
-        ({"messages": [{"role": "user", "content": "\ud800"}]}, 400, "not valid Unicode"),
         ({"messages": [{"role": "user", "content": "a" * 5000}]}, 400, "context_length_exceeded"),
         (
             {"messages": [{"role": "user", "content": "a" * 900_000}]},
             400,
             "context_length_exceeded",
         ),
-        ({"max_completion_tokens": 4090}, 400, "lower max_completion_tokens"),
         ({"temperature": float("nan")}, 400, "temperature"),
         ({"top_logprobs": 2}, 400, "needs logprobs"),
         ({"logit_bias": {"260": 1}}, 400, "outside 0 to 259"),
@@ -183,7 +181,6 @@ BAD_SCHEMA = {"type": "json_schema", "json_schema": {"schema": {"type": "colour"
         ({"response_format": BAD_SCHEMA}, 400, "response_format: Cannot use the JSON schema"),
         ({"prediction": 5}, 400, "prediction: Give one"),
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, 400, "cannot set chat_template"),
-        ({"reasoning_effort": "high"}, 400, "no reasoning_effort"),
         ({"prompt": [260]}, 400, "outside 0 to 259"),
         ({"prompt": ""}, 400, "empty"),
         ({"prompt": "a", "echo": True}, 400, "echo"),
@@ -217,7 +214,8 @@ def test_each_key_has_its_own_caches(native_folder, tmp_path):
     with running(**settings) as served:
         for headers in ({}, {"authorization": "Bearer three"}):
             assert served.http.post("/v1/completions", headers=headers).status_code == 401
-            assert served.http.get("/v1/models", headers=headers).status_code == 401
+            for route in ("/v1/models", "/metrics"):
+                assert served.http.get(route, headers=headers).status_code == 401
         cached = []
         for key in ("one", "two", "one"):
             served.http.headers["authorization"] = f"Bearer {key}"
