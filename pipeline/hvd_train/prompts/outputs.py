@@ -17,7 +17,6 @@ from hvd.cache.automaton import Ints
 from hvd.requests.chat import Chat
 from hvd_train.common.config import TargetConfig
 from hvd_train.common.target import target_config
-from hvd_train.prompts.rendering import render
 from hvd_train.prompts.tokens import common_characters, encode_continuation
 from hvd_train.workloads.conversation import Message, Tool, user_message
 
@@ -97,7 +96,7 @@ class OutputEncoder:
     @cached_property
     def _openings(self) -> tuple[str, str]:
         """What leads to a new answer, and the part of that which a past answer has too."""
-        new = render(self._chat, [_QUESTION], None).partition(_MARK)[2]
+        new = self._chat.render([_QUESTION], None).partition(_MARK)[2]
         past = self._after_question([{"role": "assistant", "content": _MARK}])
         return new, _shared_tags(new, past)
 
@@ -119,7 +118,7 @@ class OutputEncoder:
         return str(self._chat.tokenizer.eos_token or "")
 
     def _after_question(self, messages: list[Message], tools: list[Tool] | None = None) -> str:
-        whole = render(self._chat, [_QUESTION, *messages], tools, to_answer=False)
+        whole = self._chat.render([_QUESTION, *messages], tools, to_answer=False)
         return whole.partition(_MARK)[2]
 
 

@@ -1,29 +1,14 @@
-"""Renders logged messages under the target's template, which may be stricter than the logs' API."""
+"""Renders the calls of a logged session under the target's template."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 
 from hvd.base.errors import HVDError
-from hvd.base.files import digest
 from hvd.requests.chat import Chat
 from hvd_train.prompts.tokens import common_characters
 from hvd_train.workloads.conversation import Message, Tool
 
 _LONG_HISTORY = 16  # messages
 _OPENING_CHARS = 100  # more than a template writes to open an answer
-
-
-def render(
-    chat: Chat, messages: Sequence[Message], tools: list[Tool] | None, to_answer: bool = True
-) -> str:
-    """As logged if the template takes that, and else in the nearest form that it does take."""
-    try:
-        return chat.render(messages, tools, to_answer=to_answer)
-    except HVDError:
-        for has_system_role in (True, False):
-            with suppress(HVDError):
-                return chat.render(_strict(messages, has_system_role), tools, to_answer=to_answer)
-        raise
 
 
 class PromptRenderer:
@@ -43,7 +28,7 @@ class PromptRenderer:
         known = len(self._messages)
         goes_on = known > _LONG_HISTORY and messages[:known] == self._messages
         text = self._extended(messages[known:]) if goes_on and tools == self._tools else None
-        self._text = text or render(self._chat, messages, tools)
+        self._text = text or self._chat.render(messages, tools)
         self._messages, self._tools = messages, tools
         return self._text
 
@@ -59,7 +44,7 @@ class PromptRenderer:
         opening = self._messages[: answers[0]]
         with suppress(HVDError):
             first, before, after = (
-                render(self._chat, opening + more, self._tools)
+                self._chat.render(opening + more, self._tools)
                 for more in ([], recent, recent + new)
             )
             cut = min(common_characters(before, each) for each in (first, self._text))
@@ -67,21 +52,3 @@ class PromptRenderer:
             if self._text.endswith(before[cut:]) and kept > max(cut, len(before) - _OPENING_CHARS):
                 return self._text[: len(self._text) - len(before) + kept] + after[kept:]
         return None
-
-
-def _strict(messages: Sequence[Message], has_system_role: bool) -> list[Message]:
-    """Roles alternate, a system message comes only first, and call ids have nine characters."""
-    strict: list[Message] = []
-    for message in map(dict, messages):
-        is_first = all(each["role"] == "system" for each in strict[-1:])
-        if message["role"] == "system" and not (has_system_role and is_first):
-            message["role"] = "user"
-        if message["role"] == "tool":
-            message["tool_call_id"] = digest(message.get("tool_call_id"))[:9]
-        if calls := message.get("tool_calls"):
-            message["tool_calls"] = [call | {"id": digest(call.get("id"))[:9]} for call in calls]
-        before = strict[-1] if strict else {}
-        if before.get("role") == message["role"] != "tool" and "tool_calls" not in before:
-            message["content"] = strict.pop()["content"] + "\n\n" + message["content"]
-        strict.append(message)
-    return strict

@@ -3,7 +3,7 @@
 import pytest
 
 from hvd.requests.chat import Chat
-from hvd_train.prompts.rendering import PromptRenderer, render
+from hvd_train.prompts.rendering import PromptRenderer
 from hvd_train.prompts.turns import TurnEncoder
 from hvd_train.workloads.conversation import Call, user_message
 from tiny import CHATML, tiny_tokenizer
@@ -117,7 +117,7 @@ def test_a_long_session_gives_the_prompts_that_rendering_each_whole_does(chat_te
         call = Call("log:1", [*messages, answer("Yes.")], [TOOL], continues=bool(ids))
         [turn], _ = encoder.encode(call)
         ids = ids[: turn.shared_prefix] + turn.prompt_ids.tolist()
-        assert ids == chat.encode(render(chat, messages, [TOOL]))
+        assert ids == chat.encode(chat.render(messages, [TOOL]))
 
 
 def test_a_long_history_is_not_rendered_again(monkeypatch):
@@ -138,4 +138,4 @@ def test_a_template_that_wants_alternating_roles_takes_a_real_log():
     )
     chat = Chat(tiny_tokenizer(template(refusal + "{{ m.content }}")))
     messages = [{"role": "system", "content": "A"}, user_message("B"), user_message("C")]
-    assert render(chat, messages, None).startswith("<start>user\nA\n\nB\n\nC<end>")
+    assert chat.render(messages, None).startswith("<start>user\nA\n\nB\n\nC<end>")
