@@ -9,7 +9,8 @@ from hvd.base.files import file_digest
 from hvd_train.common.config import Config, Split
 from hvd_train.common.files import INTERNAL
 from hvd_train.common.target import tokenizer_identity
-from hvd_train.prompts.write import prompt_limit, write_prompts
+from hvd_train.prompts.turns import prompt_limit
+from hvd_train.prompts.write import write_prompts
 from hvd_train.workloads.reading import workload_files
 
 from .stage import Stage

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from hvd.base.errors import HVDError
+from hvd.base.keys import UNKEYED
 from hvd.cache.automaton import Ints
 from hvd.cache.retrieval.store import KEY_WORDS, MOST_OF_PROMPT, KeyedTokens, Keys
 from hvd.native.logits import Predictions
@@ -37,6 +38,7 @@ class PromptRow:
     shared_prefix: int
     prompt_ids: Ints
     logged_ids: Ints
+    owner: str = UNKEYED  # whose text it is
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,9 +63,10 @@ def stream_requests(output: Path) -> Iterator[PromptRow]:
         table = PROMPTS.read(path)
         columns = [
             map(np.copy, arrays(table[name])) if name.endswith("_ids") else table[name].to_pylist()
-            for name in PROMPTS.schema.names
+            for name in PROMPTS.schema.names[:-1]
         ]
-        yield from map(PromptRow, *columns)
+        owners = table["owner"].fill_null(UNKEYED).to_pylist()  # version 1 has none
+        yield from map(PromptRow, *columns, owners)
 
 
 def read_traces(output: Path) -> list[Trace]:

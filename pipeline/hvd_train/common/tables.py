@@ -89,7 +89,7 @@ class Format:
 
 PROMPTS = Format(
     "prompts",
-    1,
+    2,
     pa.schema(
         {
             "id": pa.string(),
@@ -102,6 +102,7 @@ PROMPTS = Format(
             "shared_prefix": pa.int32(),
             "prompt_ids": _IDS,
             "logged_ids": _IDS,
+            "owner": pa.string(),
         }
     ),
 )

@@ -33,6 +33,11 @@ class Workload(BaseModel):
     limit: PositiveInt | None = None
 
     @property
+    def is_public(self) -> bool:
+        """A local file may hold anyone's text, even in the layout of a public dataset."""
+        return bool(self.builtin) or (self.dataset in PAPER_NAMES and not self.path)
+
+    @property
     def tools_file(self) -> Path | None:
         """`tools`, where it names a file of schemas rather than a column."""
         if self.tools and self.tools.lower().endswith((".json", ".jsonl")):

@@ -22,8 +22,7 @@ from hvd_train.common.footprint import GB, Footprint
 from hvd_train.common.progress import listed, plain_table
 from hvd_train.common.target import target_config
 from hvd_train.preflight.checks import drafter_bytes
-from hvd_train.prompts.turns import TurnEncoder
-from hvd_train.prompts.write import prompt_limit
+from hvd_train.prompts.turns import TurnEncoder, prompt_limit
 from hvd_train.replay.offers import runs_drafter
 from hvd_train.workloads.conversation import Conversation
 from hvd_train.workloads.reading import read_workload

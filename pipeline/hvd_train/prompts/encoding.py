@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from hvd.base.errors import HVDError
+from hvd.base.keys import PUBLIC, UNKEYED
 from hvd_train.common.config import SPLITS, Config, Split
 from hvd_train.common.progress import note, progress
 from hvd_train.prompts.splitting import Groups, hash_split
@@ -25,6 +26,7 @@ _MOST_TOKENS = 8_000_000  # past this, a chain of calls goes on as a new convers
 class EncodedConversation:
     workload: str
     group: str
+    owner: str = UNKEYED
     turns: list[Turn] = field(default_factory=list)
     formats: Counter[str] = field(default_factory=Counter)
     images: int = 0
@@ -107,7 +109,11 @@ def encode_workload(
             split = hash_split(group, config)
             if not row.continues or current.stored_tokens > _MOST_TOKENS:
                 yield from [current] if current.turns else ()
-                current, row = EncodedConversation(name, group), replace(row, continues=False)
+                owner = PUBLIC if config.workloads[name].is_public else row.owner
+                current, row = (
+                    EncodedConversation(name, group, owner),
+                    replace(row, continues=False),
+                )
             if wanted[split] or current.turns:
                 turns, problem = encoder.encode(row)
                 if turns:

@@ -78,6 +78,8 @@ class TurnEncoder:
         try:
             if isinstance(conversation, Call) and self._can_use_ids(conversation):
                 return [self._logged_turn(conversation)], None
+            if isinstance(conversation, Call) and conversation.text_fault:
+                return [], conversation.text_fault
             if conversation.context:
                 messages = self._cut_to_fit(messages, tools, conversation.context)
             for end in self._request_ends(conversation):

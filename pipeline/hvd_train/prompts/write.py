@@ -15,9 +15,7 @@ from hvd_train.common.tables import PROMPTS
 from hvd_train.prompts.encoding import EncodedConversation, encode_workload
 from hvd_train.prompts.splitting import Groups, choose_splits
 from hvd_train.prompts.summary import Summary
-from hvd_train.prompts.turns import TurnEncoder, prompt_limit
-
-__all__ = ["prompt_limit", "write_prompts"]
+from hvd_train.prompts.turns import TurnEncoder
 
 # A file ends with the conversation that reaches either of these.
 _ROWS_PER_FILE = 20_000
@@ -139,7 +137,12 @@ def _rows(
             tally.add(conversation, group, splits[group])
             labels = {"workload": conversation.workload, "split": splits[group], "group": group}
             yield [
-                {"id": f"{name}/{number}", "conversation": name, "turn": number}
+                {
+                    "id": f"{name}/{number}",
+                    "conversation": name,
+                    "turn": number,
+                    "owner": conversation.owner,
+                }
                 | labels
                 | vars(turn)
                 for number, turn in enumerate(conversation.turns)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from hvd.base.files import digest
+from hvd.base.keys import UNKEYED
 
 Message = dict[str, Any]
 Tool = dict[str, Any]
@@ -22,10 +23,15 @@ class Conversation:
     context: str | None = None  # the part of the last user message that may be cut to fit
     format: str = "prompts"
     continues: bool = False  # it is a call that extends the one yielded before it
+    owner: str = UNKEYED  # the digest of the API key that sent it, if a log names one
 
     @property
     def answer(self) -> Message | None:
         return self.messages[-1] if self.messages[-1]["role"] == "assistant" else None
+
+    @property
+    def has_prompt(self) -> bool:
+        return any(it["role"] != "assistant" and it["content"].strip() for it in self.messages)
 
     @property
     def images(self) -> int:
@@ -58,6 +64,7 @@ class Call(Conversation):
     follows: str | None = None  # the response or server-side conversation that holds its history
     token_ids: Sequence[list[int]] = ()  # of the prompt and of the output, if the log has them
     tokenizer: str | None = None  # the fingerprint of the one that those are from
+    text_fault: str | None = None  # why only the ids can be used; the messages then stand in
 
     @classmethod
     def of(cls, conversation: Conversation, **changes: Any) -> Self:
@@ -70,6 +77,7 @@ class BadRow:
 
     source: str
     reason: str
+    is_past_limit: bool = False
 
 
 def user_message(text: str) -> Message:

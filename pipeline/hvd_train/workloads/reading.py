@@ -170,6 +170,11 @@ def _read_sources(workload: Workload, root: Path, is_logged: bool) -> Items:
     for rows in sources:
         try:
             for item in _convert_rows(rows, convert):
+                if isinstance(item, BadRow) and item.is_past_limit and not is_logged:
+                    strays.append((item, HVDError(f"{item.source}: {item.reason}")))
+                    if Conversation in kinds and Call not in kinds:
+                        raise strays[-1][1]
+                    continue
                 kinds.add(type(item))
                 yield item
         except _Misfit as misfit:
@@ -276,7 +281,7 @@ def _convert_rows(rows: Rows, convert: Convert) -> Items:
 def _finish(conversation: Conversation, row: Row, workload: Workload) -> Conversation:
     """Check what every layout must satisfy, and add the group and time that the workload names."""
     messages = conversation.messages
-    if not any(each["role"] != "assistant" and each["content"].strip() for each in messages):
+    if not conversation.has_prompt:
         raise RowError("the prompt is empty")
     if not isinstance(conversation, Call):
         try:

@@ -177,7 +177,7 @@ def decoded(value: Any, what: str) -> Any:
         raise RowError(f"{what} is nested over {MAX_NESTING} levels deep") from None
     except (ValueError, SyntaxError, TypeError):
         raise RowError(f"{what} is not valid JSON") from None
-    if _measure(value)[0] > MAX_NESTING:
+    if is_too_deep(value):
         raise RowError(f"{what} is nested over {MAX_NESTING} levels deep")
     return value
 
@@ -199,6 +199,10 @@ def check_limits(source: str, value: Any) -> None:
         raise too_deep(source)
     if chars > MAX_ROW_CHARS:
         raise too_long(source)
+
+
+def is_too_deep(value: Any) -> bool:
+    return _measure(value)[0] > MAX_NESTING
 
 
 def has_too_many_values(text: str, most: int) -> bool:

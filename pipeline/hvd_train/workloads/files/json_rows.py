@@ -7,9 +7,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from hvd.base.constants import CALL_LOG_MARK
 from hvd.base.errors import HVDError, first_line
 from hvd_train.workloads.conversation import BadRow
-from hvd_train.workloads.files.text import numbered_lines, open_text, pieces
+from hvd_train.workloads.files.text import bounded_lines, open_text, pieces
 from hvd_train.workloads.rows import (
     MAX_ROW_CHARS,
     MAX_ROW_VALUES,
@@ -17,8 +18,10 @@ from hvd_train.workloads.rows import (
     check_limits,
     fold,
     has_too_many_values,
+    is_too_deep,
     listed,
     too_deep,
+    too_long,
     too_many_values,
 )
 
@@ -39,6 +42,10 @@ def _holds_lines(path: Path, named_lines: bool) -> bool:
         lines = (line.strip() for line in iter(lambda: file.readline(MAX_ROW_CHARS), ""))
         filled = filter(None, islice(lines, _BLANK_LINES_ABOVE))
         first, second = next(filled, ""), next(filled, "")
+    if any(line.startswith(f'{{"{CALL_LOG_MARK}"') for line in (first, second)):
+        return True
+    if named_lines and len(first) >= MAX_ROW_CHARS and first.startswith("{"):
+        return True
     if has_too_many_values(first, MAX_ROW_VALUES):
         return bool(second)
     try:
@@ -51,20 +58,34 @@ def _holds_lines(path: Path, named_lines: bool) -> bool:
 
 
 def _line_rows(path: Path) -> Iterator[Row | BadRow]:
-    for number, line in numbered_lines(path):
-        source, text = f"{path}:{number}", line.strip().removesuffix(",")
-        if not text:
-            continue
-        if has_too_many_values(text, MAX_ROW_VALUES):
-            raise too_many_values(source)
+    for number, line in enumerate(bounded_lines(path), 1):
+        source = f"{path}:{number}"
         try:
-            value = _DECODER.decode(text)
-        except RecursionError:
-            raise too_deep(source) from None
-        except ValueError as error:
-            yield BadRow(source, f"not valid JSON ({_complaint(error)})")
-        else:
-            yield _as_row(source, value)
+            row = _line_row(source, line)
+        except HVDError as error:
+            row = BadRow(source, str(error).removeprefix(f"{source}: "), is_past_limit=True)
+        if row:
+            yield row
+
+
+def _line_row(source: str, line: str | None) -> Row | BadRow | None:
+    """A line past a limit raises HVDError."""
+    if line is None:
+        raise too_long(source)
+    if not (text := line.strip().removesuffix(",")):
+        return None
+    if has_too_many_values(text, MAX_ROW_VALUES):
+        raise too_many_values(source)
+    try:
+        value = _DECODER.decode(text)
+    except RecursionError:
+        raise too_deep(source) from None
+    except ValueError as error:
+        return BadRow(source, f"not valid JSON ({_complaint(error)})")
+    if isinstance(value, dict) and CALL_LOG_MARK in value:
+        # Our own log has token ids, so a call can do without a part that is too deep.
+        value = {key: None if is_too_deep([part]) else part for key, part in value.items()}
+    return _as_row(source, value)
 
 
 def _document_rows(path: Path, wanted: Collection[str]) -> Iterator[Row | BadRow]:

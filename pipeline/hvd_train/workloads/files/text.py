@@ -47,11 +47,20 @@ def open_text(path: Path) -> TextIO:
 
 def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
     """Lines with their ends, never holding more than the row limit."""
-    for number, line in enumerate(pieces(path, lambda file: file.readline(MAX_ROW_CHARS + 1)), 1):
-        if len(line) > MAX_ROW_CHARS:
+    for number, line in enumerate(bounded_lines(path), 1):
+        if line is None:
             raise too_long(f"{path}:{number}")
-        # Files joined with `cat` keep a byte-order mark at each seam.
-        yield number, line.removeprefix("\ufeff")
+        yield number, line
+
+
+def bounded_lines(path: Path) -> Iterator[str | None]:
+    """None stands for a line past the row limit."""
+    is_inside_long_line = False
+    for piece in pieces(path, lambda file: file.readline(MAX_ROW_CHARS + 1)):
+        if not is_inside_long_line:
+            # Files joined with `cat` keep a byte-order mark at each seam.
+            yield None if len(piece) > MAX_ROW_CHARS else piece.removeprefix("\ufeff")
+        is_inside_long_line = not piece.endswith("\n")
 
 
 def pieces(path: Path, read: Callable[[TextIO], str]) -> Iterator[str]:

@@ -1,35 +1,44 @@
 """What `hvd serve --log` writes: calls in OpenAI's form, with their token ids."""
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from hvd.base.constants import CALL_LOG_FORMAT
+from hvd.base.constants import CALL_LOG_FORMAT, CALL_LOG_MARK
 from hvd.base.errors import HVDError
-from hvd_train.workloads.conversation import Call
+from hvd.base.files import digest
+from hvd.base.keys import DIGEST_PATTERN, UNKEYED
+from hvd_train.workloads.conversation import Call, user_message
+from hvd_train.workloads.fields.labels import logged_time
 from hvd_train.workloads.files.formats import find_files, read_rows
 from hvd_train.workloads.logs.calls import Guard, api_call
-from hvd_train.workloads.rows import Row, RowError, as_object, as_text
+from hvd_train.workloads.rows import Row, RowError, as_list, as_object, as_text, layout_faults
 
 _TARGET = ("model", "revision", "dtype")
+_LINES_TO_FIND_A_CALL = 100
 
 
 def recognises(row: Row) -> bool:
-    return "hvd_log" in row.values
+    return CALL_LOG_MARK in row.values
 
 
 def read(rows: Iterable[Row], guard: Guard) -> Iterator[Call]:
+    """Each choice is a call."""
     for row in rows:
         values = row.values
-        if values["hvd_log"] != CALL_LOG_FORMAT:
-            raise RowError(f"its log has the format {values['hvd_log']!r}; upgrade hvd")
-        request = as_object(values["request"]) | {"time": values["time"]}
-        # The server may have missed that two sessions are one, so linking still has its say.
-        call = api_call(row.source, request, values["response"], trace=values["session_id"])
-        ids = _ids(values["prompt_token_ids"]), _ids(values["token_ids"])
-        yield replace(call, token_ids=ids, tokenizer=as_text(values["tokenizer"]))
+        if values[CALL_LOG_MARK] not in range(1, CALL_LOG_FORMAT + 1):
+            raise RowError(f"its log has the format {values[CALL_LOG_MARK]!r}; upgrade hvd")
+        response = as_object(values["response"])
+        with guard(row.source):
+            yield _call(row, response, values["token_ids"])
+        for number, choice in enumerate(as_list(values.get("other_choices")), 1):
+            with guard(row.source):
+                own = {"id": f"{response.get('id')} {number}", "choices": [choice]}
+                yield _call(row, own, choice["token_ids"])
 
 
 def logged_target(path: Path) -> dict[str, str]:
@@ -37,12 +46,51 @@ def logged_target(path: Path) -> dict[str, str]:
     target = {}
     with suppress(HVDError):  # reading the workload will report it
         for file in find_files(path):
-            row = next(read_rows(file), None)
-            if isinstance(row, Row):
+            rows = islice(read_rows(file), _LINES_TO_FIND_A_CALL)
+            if row := next((it for it in rows if isinstance(it, Row)), None):
                 if not recognises(row):
                     return {}
                 target = {key: as_text(it) for key in _TARGET if (it := row.values.get(key))}
     return target
+
+
+def _call(row: Row, response: dict[str, Any], output: Any) -> Call:
+    values = row.values
+    ids = _ids(values["prompt_token_ids"]), _ids(output)
+    try:
+        call = _from_text(row, response)
+    except RowError as error:
+        prompt, answer = map(digest, ids)
+        messages = [user_message(prompt), {"role": "assistant", "content": answer}]
+        name, time = as_text(response.get("id")) or None, logged_time(values)
+        call = Call(row.source, messages, time=time, response_id=name, text_fault=str(error))
+    return replace(
+        call,
+        owner=_owner(values.get("key")),
+        # The server may have missed that two sessions are one, so linking still has its say.
+        trace=as_text(values["session_id"]) or None,
+        token_ids=ids,
+        tokenizer=as_text(values["tokenizer"]),
+    )
+
+
+def _from_text(row: Row, response: dict[str, Any]) -> Call:
+    with layout_faults("the hvd_server format"):
+        request = as_object(row.values["request"]) | {"time": row.values["time"]}
+        call = api_call(row.source, request, response)
+    if not call.has_prompt:
+        raise RowError("the prompt is empty")
+    if not call.answer:
+        raise RowError("the answer cannot be read")
+    return call
+
+
+def _owner(key: Any) -> str:
+    if key is None:
+        return UNKEYED
+    if not isinstance(key, str) or not re.fullmatch(DIGEST_PATTERN, key):
+        raise RowError("its key is not the digest of an API key")
+    return key
 
 
 def _ids(value: Any) -> list[int]:

@@ -92,17 +92,20 @@ def _restore_histories(store: CallStore) -> None:
 def _find_shorter_texts(store: CallStore) -> None:
     """For each prompt of one message, the longest that it extends. Sorting puts those before it."""
     store.db.create_function("text_of", 1, lambda key: store.part(key)["content"])
-    in_order = """SELECT text_of(text_key) AS text, text_key, prompt FROM
-        (SELECT DISTINCT text_key, prompt FROM calls WHERE text_key IS NOT NULL) ORDER BY text"""
-    before = ""
+    in_order = """SELECT owner, text_of(text_key) AS text, text_key, prompt FROM
+        (SELECT DISTINCT owner, text_key, prompt FROM calls WHERE text_key IS NOT NULL)
+        ORDER BY owner, text"""
+    before = owner_before = ""
     prefixes: list[tuple[int, str]] = []  # of `before`: their lengths, and their prompts
-    for text, key, prompt in store.db.execute(in_order):
+    for owner, text, key, prompt in store.db.execute(in_order):
+        if owner != owner_before:
+            prefixes.clear()
         while prefixes and not text.startswith(before[: prefixes[-1][0]]):
             prefixes.pop()
         found = (shorter for size, shorter in prefixes[::-1] if extends_text(text[:size], text))
         store.db.execute("INSERT INTO shorter VALUES (?, ?)", [key, next(found, None)])
         prefixes.append((len(text), prompt))
-        before = text
+        before, owner_before = text, owner
 
 
 def _link(store: CallStore) -> None:

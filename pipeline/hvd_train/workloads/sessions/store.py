@@ -5,6 +5,7 @@ import json
 import sqlite3
 from typing import Any
 
+from hvd.base.keys import UNKEYED
 from hvd_train.workloads.conversation import Call, Message, Tool
 
 _HALF = 16  # a message's key is two digests of this length: of its gist, and of all of it
@@ -17,7 +18,7 @@ CREATE TABLE calls (
     id INTEGER PRIMARY KEY, identity TEXT UNIQUE, content TEXT, length INTEGER, size INTEGER,
     time REAL, session TEXT, is_named INTEGER, follows TEXT, prompt TEXT, answer TEXT,
     text_key TEXT, rank INTEGER, chain INTEGER, has_parent INTEGER, next_prompt TEXT,
-    is_retold INTEGER
+    is_retold INTEGER, owner TEXT
 );
 CREATE TABLE names (name TEXT, call INTEGER, PRIMARY KEY (name, call)) WITHOUT ROWID;
 CREATE INDEX by_session ON calls (session, prompt, next_prompt, rank);
@@ -39,6 +40,7 @@ class CallStore:
     In `calls`, `prompt` and `answer` are digests by which a later call finds the one that it
     extends. `length` counts the prompt's messages, `size` the characters of its last, and
     `text_key` names the message of a prompt that has only one. `linking.py` fills in the rest.
+    All digests and names include the call's owner, so calls of two API keys never match.
     """
 
     def __init__(self) -> None:
@@ -46,12 +48,13 @@ class CallStore:
         self.db.row_factory = sqlite3.Row
         self.db.executescript(_SCHEMA)
         self._last: list[tuple[Message, str]] = []
+        self._last_owner = UNKEYED
         self._tools: tuple[list[Tool] | None, str] | None = None
         self._loaded: dict[str, Any] = {}
 
     def add(self, call: Call, row: int | None = None) -> None:
         """A call that is recorded twice counts once. With `row`, it replaces that one."""
-        keys = self._keys(call.messages)
+        keys = self._keys(call.messages, call.owner)
         if not self._tools or self._tools[0] != call.tools:
             self._tools = call.tools, self._save(call.tools, "")
         tools = self._tools[1]
@@ -64,6 +67,7 @@ class CallStore:
             identity = json.dumps([call.group, short_digest("".join(gists(keys)))])
         elif not identity and (call.response_id or call.time):
             identity = json.dumps([call.response_id or [call.group, call.time], content])
+        identity = _own_name(call, identity)
         # Of two records, the one with more history is kept, and else the earlier one.
         better = """SELECT id, (length, -ifnull(time, 0), content) < (?, ?, ?)
             FROM calls WHERE identity = ?"""
@@ -81,22 +85,25 @@ class CallStore:
             "time": call.time,
             "is_named": call.group is not None,
             "is_retold": call.is_retold,
-            "follows": call.follows or opening_result.get("tool_call_id"),
+            "follows": _own_name(call, call.follows or opening_result.get("tool_call_id")),
             "prompt": short_digest("".join(gists(asked))) if said else None,
             "answer": keys[-1][:_HALF] if call.answer else None,
             "text_key": said[0] if len(said) == 1 else None,
+            "owner": call.owner,
         }
         marks = ", ".join("?" * len(columns))
         insert = f"REPLACE INTO calls ({', '.join(columns)}) VALUES ({marks})"
         row = self.db.execute(insert, list(columns.values())).lastrowid
-        session = f"id {call.group}" if call.group else f"trace {call.trace or row}"
+        group, trace = _own_name(call, call.group), _own_name(call, call.trace)
+        session = f"id {group}" if group else f"trace {trace or row}"
         self.db.execute("UPDATE calls SET session = ? WHERE id = ?", [session, row])
         fields = json.dumps(vars(call) | {"messages": None, "tools": None})
         body = [row, fields, " ".join(keys), tools]
         self.db.execute("REPLACE INTO bodies VALUES (?, ?, ?, ?)", body)
         tool_calls = (call.answer or {}).get("tool_calls", ())
         names = filter(None, [call.response_id, *(each.get("id") for each in tool_calls)])
-        self.db.executemany("REPLACE INTO names VALUES (?, ?)", [(name, row) for name in names])
+        named = [(_own_name(call, name), row) for name in names]
+        self.db.executemany("REPLACE INTO names VALUES (?, ?)", named)
 
     def keys(self, row: int) -> list[str]:
         [keys] = self.db.execute("SELECT keys FROM bodies WHERE call = ?", [row]).fetchone()
@@ -115,14 +122,16 @@ class CallStore:
         [body] = self.db.execute("SELECT body FROM parts WHERE key = ?", [key]).fetchone()
         return json.loads(body)
 
-    def _keys(self, messages: list[Message]) -> list[str]:
+    def _keys(self, messages: list[Message], owner: str) -> list[str]:
         """Most are those of the call before, which saves hashing its history again."""
+        if owner != self._last_owner:
+            self._last, self._last_owner = [], owner
         known = 0
         for message, (earlier, _) in zip(messages, self._last, strict=False):
             if message is not earlier and message != earlier:
                 break
             known += 1
-        self._last[known:] = [(each, self._save(each, _gist(each))) for each in messages[known:]]
+        self._last[known:] = [(it, self._save(it, _gist(it, owner))) for it in messages[known:]]
         return [key for _, key in self._last]
 
     def _save(self, part: Any, gist: str) -> str:
@@ -134,7 +143,14 @@ class CallStore:
         return key
 
 
-def _gist(message: Message) -> str:
+def _own_name(call: Call, name: object) -> str | None:
+    """Clients choose these names, and SQLite refuses half a surrogate pair."""
+    return f"{call.owner} {name}".encode(errors="backslashreplace").decode() if name else None
+
+
+def _gist(message: Message, owner: str) -> str:
     """Its role's initial, and a digest of what stays the same when a client sends it back."""
     calls = [each.get("id") or each["function"]["name"] for each in message.get("tool_calls", ())]
-    return str(message["role"][0] + short_digest(message["content"].strip() + str(calls))[1:])
+    # Digests order the sessions. Those of text without a key stay as earlier runs had them.
+    said = message["content"].strip() + str(calls) + ("" if owner == UNKEYED else owner)
+    return str(message["role"][0] + short_digest(said)[1:])
