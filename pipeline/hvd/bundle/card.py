@@ -3,6 +3,7 @@
 from pydantic import BaseModel, ValidationError
 
 from hvd.base.errors import printable
+from hvd.base.keys import PUBLIC, UNKEYED, keys_among
 from hvd.base.settings import first_problem
 from hvd.bundle.manifest import OWN_HEAD, Bundle, Manifest
 
@@ -79,9 +80,8 @@ def describe(bundle: Bundle) -> str:
         "Predictor": known.predictor
         and "precision {precision:.2f} and recall {recall:.2f} on validation, for {threshold:g} or "
         "more accepted tokens".format(**known.predictor.model_dump()),
-        "Holds text": "yes: its cache holds the training outputs, which may quote their prompts"
-        if manifest.contains_user_text
-        else "no",
+        "Holds text": _text(manifest),
+        "Text from": _owners(manifest),
         "Format": manifest.format_version,
     }
     lines = (f"{name + ':':12}{fact or 'not recorded'}" for name, fact in facts.items())
@@ -97,6 +97,24 @@ def _data(data: TrainingData | None, manifest: Manifest) -> str | None:
         f"of {source} output; workloads: {', '.join(data.workloads)}"
         + (" (synthetic, wholly or in part)" if data.synthetic else "")
     )
+
+
+def _text(manifest: Manifest) -> str:
+    if manifest.contains_user_text:
+        return "yes: its cache holds the training outputs, which may quote their prompts"
+    if manifest.drafter.model == OWN_HEAD:
+        return "only as its drafter has learnt it"
+    return "no"
+
+
+def _owners(manifest: Manifest) -> str:
+    keys = len(keys_among(manifest.owners))
+    parts = {
+        f"{keys} API key{'s' * (keys > 1)}": keys > 0,
+        "users without a known API key": UNKEYED in manifest.owners,
+        "public or synthetic workloads": PUBLIC in manifest.owners,
+    }
+    return "; ".join(part for part, is_held in parts.items() if is_held)
 
 
 def _speedups(known: _Validation, manifest: Manifest) -> str:

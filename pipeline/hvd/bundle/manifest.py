@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +16,7 @@ from pydantic import Field, ValidationError, model_validator
 
 from hvd.base.errors import HVDError, first_line
 from hvd.base.files import file_digest
+from hvd.base.keys import UNKEYED, Audience
 from hvd.base.settings import (
     CacheSettings,
     CompanionSettings,
@@ -23,9 +24,10 @@ from hvd.base.settings import (
     Settings,
     first_problem,
 )
+from hvd.bundle.owned_cache import OwnedCache
 from hvd.bundle.warm_cache import WarmCache
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 MANIFEST = "manifest.json"
 TORCHSCRIPT = "predictor.pt"
 WEIGHTS = "predictor.safetensors"
@@ -101,6 +103,7 @@ class Manifest(Settings):
     sv: CompanionProfile | None = None  # from format 3 on
     drafter_profile: DrafterProfile | None = None  # from format 4 on
     contains_user_text: bool
+    owners: list[str] = Field([UNKEYED])  # of the training text; formats 1 to 4 do not tell
     training: dict[str, dict[str, Any]]  # the config keys that `hvd-train --evaluate` repeats
     validation: dict[str, Any]  # the data, and how the thresholds were chosen; for people to read
     sha256: dict[str, str]
@@ -163,18 +166,39 @@ class Bundle:
         except (LookupError, TypeError, ValueError, safetensors.SafetensorError) as error:
             raise self.damaged(f"{name}: {first_line(error)}") from error
 
-    def warm_cache(self, vocabulary: int) -> WarmCache:
-        warm = WarmCache.empty(vocabulary)
+    def readable_owners(self, audience: Audience | None) -> frozenset[str]:
+        """Whose text may draft for `audience`. Without an audience, everyone's may."""
+        owners = self.manifest.owners
+        return audience.readable(owners) if audience else frozenset(owners)
+
+    def withholds_text(self, audience: Audience | None) -> bool:
+        return self.readable_owners(audience) != set(self.manifest.owners)
+
+    def withholds_drafter(self, audience: Audience | None) -> bool:
+        """The drafter that the run trained can repeat any of the training text."""
+        return self.manifest.drafter.model == OWN_HEAD and self.withholds_text(audience)
+
+    def warm_cache(self, vocabulary: int, audience: Audience | None = None) -> WarmCache:
+        return self.warm_caches(vocabulary, [audience])[0]
+
+    def warm_caches(self, vocabulary: int, audiences: Sequence[Audience | None]) -> list[WarmCache]:
+        """Audiences that may read the same text get the same cache."""
+        readable = [self.readable_owners(audience) for audience in audiences]
+        caches = dict.fromkeys(readable, WarmCache.empty(vocabulary))
         if WARM_CACHE in self.manifest.sha256:
             with self.reading(WARM_CACHE) as arrays:
-                warm = WarmCache.from_arrays(arrays, vocabulary)
-        profile = self.manifest.drafter_profile
-        return profile.applied_to(warm) if profile else warm
+                stored = OwnedCache.from_arrays(arrays, self.manifest.owners, vocabulary)
+                caches = {owners: stored.of(owners, vocabulary) for owners in caches}
+        if profile := self.manifest.drafter_profile:
+            caches = {owners: profile.applied_to(warm) for owners, warm in caches.items()}
+        return [caches[owners] for owners in readable]
 
-    def drafter(self) -> DraftSettings:
+    def drafter(self, audience: Audience | None = None) -> DraftSettings:
         settings = self.manifest.drafter
         if settings.model != OWN_HEAD:
             return settings
+        if self.withholds_drafter(audience):
+            return DraftSettings()
         self.check("drafter/config.json")
         folder = self.check("drafter/model.safetensors").parent
         return settings.model_copy(update={"model": str(folder.absolute())})

@@ -33,6 +33,7 @@ class WarmCache:
     calibration: NDArray[Any] | None = None  # the calibrators' weights
     drafter_savings: NDArray[Any] | None = None  # the drafter budget's
     states: KeyedTokens = field(default_factory=KeyedTokens.joined)
+    key: str | None = None  # the digest of the API key that a loaded file was saved for
 
     @classmethod
     def empty(cls, vocabulary: int) -> Self:
@@ -107,12 +108,17 @@ def _states(arrays: dict[str, NDArray[Any]], vocabulary: int) -> KeyedTokens:
 
 
 def save_cache(
-    path: str | Path, contents: WarmCache, vocabulary: int, tokenizer: str | None
+    path: str | Path,
+    contents: WarmCache,
+    vocabulary: int,
+    tokenizer: str | None,
+    key: str | None = None,
 ) -> None:
-    """`tokenizer` is a fingerprint."""
+    """`tokenizer` is a fingerprint. `key` is a digest, and vouches that no other's text is here."""
     arrays = contents.arrays()
     labels = {"hvd.format": "cache", "hvd.format_version": str(FORMAT_VERSION)}
     labels["sha256"] = _checksum(arrays)
+    labels |= {"key": key} if key else {}
     data = safetensors.numpy.save(arrays, labels | _identity(vocabulary, tokenizer))
     try:
         with atomic_file(Path(path), shared=True) as partial:
@@ -124,15 +130,20 @@ def save_cache(
         ) from error
 
 
-def load_cache(path: str | Path, vocabulary: int, tokenizer: str | None) -> WarmCache:
+def load_cache(
+    path: str | Path, vocabulary: int, tokenizer: str | None, key: str | None = None
+) -> WarmCache:
+    """With the digest of a `key`, it refuses a file that was saved for another key."""
     try:
         with safetensors.safe_open(path, "numpy") as file:
             labels = file.metadata() or {}
             _check(path, labels, _identity(vocabulary, tokenizer))
+            if key and labels.get("key", key) != key:
+                raise HVDError(f"The cache {path} was saved for another API key; move it away.")
             arrays = file.get_tensors()
             if "sha256" in labels and labels["sha256"] != _checksum(arrays):
                 raise ValueError("it is damaged, and does not match its checksum")
-            return WarmCache.from_arrays(arrays, vocabulary)
+            return replace(WarmCache.from_arrays(arrays, vocabulary), key=labels.get("key"))
     except HVDError:
         raise
     except (LookupError, OSError, TypeError, ValueError, safetensors.SafetensorError) as error:

@@ -22,7 +22,7 @@ class Tenant:
         room = learns * (room or sum(map(len, warm.outputs)) // 2)  # growing would stall a step
         self.cache = SuffixCache(settings, warm.outputs, learns, is_gradual=True, room=room)
         self.states = StateStore(warm.states, settings.max_tokens)
-        self._warm = warm
+        self._start = None if learns else warm  # where each request's own learning begins
         self.learned = LearnedState.of(warm, learns)
         self.drafting_seconds = 0.0  # that the drafter last took for one request
 
@@ -30,7 +30,7 @@ class Tenant:
         self, prompt: Tokens, max_length: int, uses_cache: bool, hints: Hints = NO_HINTS, **how: Any
     ) -> DraftContext:
         """A tenant that does not learn still lets each request learn for itself."""
-        learned = self.learned if self.learns else LearnedState.of(self._warm)
+        learned = LearnedState.of(self._start) if self._start else self.learned
         lookup = self.cache.open(prompt, hints) if uses_cache else None
         return DraftContext(int(prompt[-1]), len(prompt), max_length, learned, lookup, **how)
 

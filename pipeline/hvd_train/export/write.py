@@ -35,7 +35,7 @@ from hvd_train.export.previous import keep_previous
 from hvd_train.export.torchscript import torchscript
 from hvd_train.export.tuning import simulated_speedups
 from hvd_train.replay.states import token_classes
-from hvd_train.replay.warm_cache import warm_cache
+from hvd_train.replay.warm_cache import owned_cache, training_owners
 from hvd_train.training.network import FeatureNetwork
 
 
@@ -95,7 +95,7 @@ def _write_untuned(config: Config, output: Path, folder: Path, traces: list[Trac
     (folder / ACCEPTANCE_WEIGHTS).write_bytes(safetensors.numpy.save(acceptance.arrays()))
     (folder / ACCEPTANCE_TORCHSCRIPT).write_bytes(torchscript(acceptance, gives_chances=True))
     if config.export.warm_cache:
-        warm = warm_cache(output, traces, config.cache.max_tokens, target.vocab_size)
+        warm = owned_cache(output, traces, config.cache.max_tokens, target.vocab_size)
         (folder / WARM_CACHE).write_bytes(safetensors.numpy.save(warm.arrays()))
     drafter = config.drafter.model and portable_name(config.drafter.model)
     if config.drafter.train:
@@ -116,6 +116,7 @@ def _write_untuned(config: Config, output: Path, folder: Path, traces: list[Trac
         cache=config.cache,
         drafter=config.drafter.for_model(drafter),
         contains_user_text=config.export.warm_cache,
+        owners=training_owners(traces),
         training={
             **({"target": {"quantize": config.target.quantize}} if config.target.quantize else {}),
             "traces": trace_source(config),
