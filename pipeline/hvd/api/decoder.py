@@ -16,7 +16,7 @@ from hvd.base.errors import HVDError
 from hvd.base.settings import DraftSettings
 from hvd.bundle.predictor import Predictor
 from hvd.bundle.warm_cache import load_cache, save_cache
-from hvd.engine.loading import load_runtime
+from hvd.engine.loading import load_runtime, runtime_for_forks
 from hvd.engine.lock import EngineLock
 from hvd.engine.loop import Engine
 from hvd.engine.methods import make_policy
@@ -85,6 +85,9 @@ class Decoder:
         if prefix_cache_gb is not None:
             self._runtime.prefix_cache.most_bytes = int(1e9 * prefix_cache_gb)
         self._runtime.prepare(self._policy)
+        self._forks_runtime = self._runtime
+        if predictor:
+            self._forks_runtime = runtime_for_forks(self._runtime, predictor.bundle, not settings)
         self._tenant = self._runtime.new_tenant(remember)
         self._lock = EngineLock()
         self._lock.users.add(self)
@@ -211,6 +214,7 @@ class Decoder:
     def fork(self) -> Self:
         """A decoder for another tenant: it shares the models, and has the bundle's cache only."""
         other = copy.copy(self)
+        other._runtime = self._forks_runtime
         other.clear_cache()
         self._lock.users.add(other)
         return other
