@@ -1,6 +1,7 @@
 """The served model, its bundle, and an engine for each API key."""
 
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,12 @@ import torch
 
 from hvd.allocation.policy import Policy
 from hvd.base.errors import HVDError
-from hvd.base.files import digest
+from hvd.base.keys import UNKEYED
 from hvd.base.machine import pick_device
 from hvd.base.settings import DraftSettings
+from hvd.bundle.manifest import Bundle
 from hvd.bundle.predictor import Predictor
-from hvd.bundle.warm_cache import WarmCache, load_cache, save_cache
+from hvd.bundle.warm_cache import WarmCache
 from hvd.engine.loading import load_runtime
 from hvd.engine.loop import Engine
 from hvd.engine.methods import make_policy
@@ -23,6 +25,7 @@ from hvd.requests.chat import Chat
 from hvd.requests.request import Request
 from hvd.requests.rules import Rules
 from hvd.serving.builtin.errors import ApiError
+from hvd.serving.builtin.key_caches import Caches, KeyCaches
 from hvd.serving.builtin.settings import ServerSettings
 from hvd.serving.settings import writable_cache_file
 from hvd.targets.loading import context_limit, load_config, load_model, load_tokenizer
@@ -38,7 +41,8 @@ class Backend:
 
     def __init__(self, settings: ServerSettings) -> None:
         self._settings = settings
-        self._cache_file = writable_cache_file(settings.cache, settings.remember)
+        cache_file = writable_cache_file(settings.cache, settings.remember)
+        self._caches = KeyCaches(settings.api_key, cache_file)
         predictor = self._first_predictor()
         target = predictor.bundle.manifest.target if predictor else None
         self.name = name = settings.model or (target.model if target else "")
@@ -63,8 +67,10 @@ class Backend:
         self.runtime = self._load_runtime(predictor)
         if settings.prefix_cache_gb is not None:
             self.runtime.prefix_cache.most_bytes = int(1e9 * settings.prefix_cache_gb)
-        keys: list[str | None] = [*settings.api_key] or [None]
-        self._use(predictor, self.runtime, {key: self._first_cache(key) for key in keys})
+        bundle = predictor.bundle if predictor else None
+        self._bundled = self._caches.bundled(self.runtime, bundle)
+        caches = self._caches.with_saved(self._bundled, self.runtime, bundle)
+        self._use(predictor, self.runtime, caches)
 
     def check_name(self, name: str | None) -> None:
         if name and name not in self.names:
@@ -84,13 +90,15 @@ class Backend:
             )
         runtime, old = self._load_runtime(predictor), self.runtime
         vars(runtime).update({key: it for key, it in vars(old).items() if key in _OF_THE_MODEL})
+        bundled = self._caches.bundled(runtime, predictor.bundle)
         caches = {
-            key: runtime.warm.followed_by(tenant.contents().without_outputs_of(old.warm))
+            key: bundled[key].followed_by(tenant.contents().without_outputs_of(self._bundled[key]))
             if tenant.learns
-            else runtime.warm
+            else bundled[key]
             for key, tenant in self._tenants.items()
         }
         self._use(predictor, runtime, caches)
+        self._bundled = bundled
 
     def plain_engine(self) -> Engine:
         """One that shares nothing with any other request, and drafts nothing."""
@@ -100,8 +108,7 @@ class Backend:
 
     def save_caches(self) -> None:
         for key, tenant in self._tenants.items():
-            if path := self._file_of(key):
-                save_cache(path, tenant.contents(), self.model.vocabulary, self.runtime.fingerprint)
+            self._caches.save(key, tenant.contents(), self.runtime)
 
     @property
     def _chunk(self) -> int:
@@ -125,27 +132,23 @@ class Backend:
     def _load_runtime(self, predictor: Predictor | None) -> Runtime:
         head, no_head = self._settings.head, self._settings.no_head
         drafter = DraftSettings(model=head) if head or no_head else None
-        return load_runtime(self.model, self.tokenizer, predictor, drafter)
+        return load_runtime(self.model, self.tokenizer, predictor, drafter, self._caches.audience)
 
-    def _file_of(self, key: str | None) -> Path | None:
-        path = self._cache_file
-        if path and len(set(self._settings.api_key)) > 1:
-            return path.with_stem(f"{path.stem}-{digest(key)[:8]}")
-        return path
+    def _say_what_is_left_out(self, bundle: Bundle) -> None:
+        audience, manifest, parts = self._caches.audience, bundle.manifest, []
+        unread = set(manifest.owners) - bundle.readable_owners(audience)
+        if manifest.contains_user_text and UNKEYED in unread:
+            parts.append("the bundle's text that names no API key")
+        if bundle.withholds_drafter(audience) and not (
+            self._settings.head or self._settings.no_head
+        ):
+            parts.append("the bundle's drafter, which has learnt users' text")
+        if parts:
+            message = f"To keep API keys apart, the server leaves out {' and '.join(parts)}."
+            with suppress(OSError):  # the terminal may be gone
+                print(message, file=sys.stderr)
 
-    def _first_cache(self, key: str | None) -> WarmCache:
-        runtime, path = self.runtime, self._file_of(key)
-        if not path or not path.exists():
-            return runtime.warm
-        saved = load_cache(path, self.model.vocabulary, runtime.fingerprint)
-        both = runtime.warm.followed_by(saved)
-        return replace(
-            saved.completed_by(runtime.warm), outputs=both.outputs, successors=both.successors
-        )
-
-    def _use(
-        self, predictor: Predictor | None, runtime: Runtime, caches: dict[str | None, WarmCache]
-    ) -> None:
+    def _use(self, predictor: Predictor | None, runtime: Runtime, caches: Caches) -> None:
         """Nothing changes unless all of it works."""
         policy, settings = self._policy_for(predictor), self._settings
         self._warm_up(runtime, policy)
@@ -160,6 +163,8 @@ class Backend:
         manifest = predictor.bundle.manifest if predictor else None
         self.template_options: dict[str, Any] = manifest.template_options if manifest else {}
         self.runtime, self.chat = runtime, Chat(self.tokenizer, self.template_options)
+        if predictor:
+            self._say_what_is_left_out(predictor.bundle)
 
     def _warm_up(self, runtime: Runtime, policy: Policy) -> None:
         """No request should wait for the compiler, or be the first to find a fault."""
