@@ -22,6 +22,7 @@ class Served:
     unread: int  # chunks before its next token
     is_sampled: bool = False
     has_grammar: bool = False
+    salt: str | None = None
     draft: list[int] = field(default_factory=list)
 
     @property
@@ -75,7 +76,7 @@ class MockServer:
             request.length += gained
             tokens = np.array(request.script[: request.length], np.int32)
             most = len(request.script)
-            how = request.is_sampled, request.has_grammar
+            how = request.is_sampled, request.has_grammar, request.salt
             rows.append(BatchRow(request.name, tokens, gained, request.draft, read, most, *how))
         self.now += self._seconds(sum(row.scheduled for row in rows))
 

@@ -32,10 +32,10 @@ def test_vllms_dummy_runs_and_warm_up_teach_nothing(llm):
 
     runner = llm.worker.model_runner
     proposer = runner.speculator.reader.proposer
-    outputs = len(proposer._tenant.cache.outputs)
+    outputs = len(proposer._tenants.unsalted.cache.outputs)
     runner.profile_run()
     warmup_kernels(runner, llm.worker.execute_model, llm.worker.sample_tokens)
-    assert len(proposer._tenant.cache.outputs) == outputs
+    assert len(proposer._tenants.unsalted.cache.outputs) == outputs
     assert not proposer._open
     assert not proposer._throttle.has_failed
 

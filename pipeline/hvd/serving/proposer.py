@@ -18,19 +18,18 @@ from hvd.bundle.predictor import Predictor
 from hvd.bundle.warm_cache import save_cache
 from hvd.cache.suffix_cache import Tokens
 from hvd.engine.methods import served_policy
-from hvd.engine.tenant import Tenant
 from hvd.native.logits import Predictions
 from hvd.serving import counters
 from hvd.serving.head_schedule import HeadSchedule
 from hvd.serving.settings import ServingSettings
 from hvd.serving.step import BatchRow, RunHead, Step
+from hvd.serving.tenants import Tenants
 from hvd.serving.throttle import DraftThrottle
 
 log = logging.getLogger("hvd")
 
 # Each has a row of logits, and vLLM sets memory aside for only two rows a request.
 _MOST_DRAFTED_IN_A_STEP = 512
-_MOST_ROOM = 2**22  # tokens; the memory for them is not touched until they come
 _SHORTEST_STEP = 1e-5  # seconds; the head's are counted on another clock
 
 
@@ -49,13 +48,13 @@ class Proposer:
         predictor = Predictor.load(settings.bundle)
         bundle, method = predictor.bundle, settings.method_for(predictor)
         self._policy = served_policy(method, predictor, head is not None)
-        warm = settings.first_cache(predictor, vocabulary)
-        room = min(bundle.manifest.cache.max_tokens * 9 // 8, _MOST_ROOM)
-        self._tenant = Tenant(bundle.manifest.cache, warm, settings.remember, room)
-        self._cache_file, self._fingerprint = (
-            settings.cache_file,
-            bundle.manifest.tokenizer_fingerprint,
+        bundled = settings.bundled_cache(predictor, vocabulary)
+        first = settings.first_cache(predictor, bundled)
+        self._tenants = Tenants(
+            bundle.manifest.cache, bundled, first, settings.remember, settings.several_keys
         )
+        self._cache_file = None if settings.several_keys else settings.cache_file
+        self._fingerprint = bundle.manifest.tokenizer_fingerprint
         self._as_shipped = Calibrator()  # it never learns, or drift would not show in the counters
         if profile := bundle.manifest.drafter_profile:
             self._as_shipped.weights[:] = profile.calibration
@@ -77,11 +76,12 @@ class Proposer:
         return self._policy.reads_predictions and not self._throttle.is_resting
 
     def close(self) -> None:
-        """The server is stopping. It never raises."""
+        """The server is stopping. Only the requests without a salt are saved. It never raises."""
         self.finish(list(self._open))
         if path := self._cache_file:
+            contents = self._tenants.unsalted.contents()
             try:
-                save_cache(path, self._tenant.contents(), self._vocabulary, self._fingerprint)
+                save_cache(path, contents, self._vocabulary, self._fingerprint)
             except HVDError as error:
                 log.error("%s", error)
 
@@ -90,9 +90,10 @@ class Proposer:
         for name in names:
             self._unfinished.discard(name)
             self._planned.pop(name, None)
-            if context := self._open.pop(name, None):
+            context, tenant = self._open.pop(name, None), self._tenants.leave(name)
+            if context and tenant:
                 try:
-                    self._tenant.close(context)
+                    tenant.close(context)
                 except Exception as error:
                     self._report(error)
         counters.OPEN_REQUESTS.set(len(self._open))
@@ -118,7 +119,7 @@ class Proposer:
     def _propose(self, step: Step) -> dict[str, Tree]:
         started, head = self._clock(), self._head
         is_usual = self._time_step(step.rows, started)
-        self._tenant.cache.rebuild_some(sum(row.gained for row in step.rows))
+        self._tenants.begin_step(step.rows)
         rests = self._throttle.take_rest()
         if rests and not any(row.draft for row in step.rows):
             return {}
@@ -181,7 +182,8 @@ class Proposer:
         if row.name not in self._open:
             prompt = self._known(row.tokens[: -row.gained])
             how: dict[str, Any] = {"is_sampled": row.is_sampled, "has_grammar": row.has_grammar}
-            self._open[row.name] = self._tenant.open(prompt, 0, True, branches=False, **how)
+            tenant = self._tenants.enter(row.name, row.salt)
+            self._open[row.name] = tenant.open(prompt, 0, True, branches=False, **how)
         context, root = self._open[row.name], self._known([row.tokens[-row.gained - 1]])[0]
         planned = self._planned.pop(row.name, Tree.chain(root))
         verified = planned.only(planned.path_along(row.draft))

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from hvd.base.errors import HVDError
+from hvd.base.keys import Audience
 from hvd.base.settings import Settings
 from hvd.bundle.predictor import Predictor
 from hvd.bundle.warm_cache import WarmCache, load_cache
@@ -17,6 +18,15 @@ class ServingSettings(Settings):
     method: Literal["hvd", "hvd_tree"] | None = None  # None: the one that export chose
     remember: bool = True
     cache: str | None = None  # a file that is read at the start, if it exists, and saved at the end
+    # These two follow from the server's --api-key.
+    several_keys: bool = False
+    key_digest: str | None = None  # of its only key
+
+    @property
+    def audience(self) -> Audience | None:
+        if self.several_keys:  # vLLM never tells which of them a request used
+            return Audience(has_neighbours=True)
+        return Audience(self.key_digest) if self.key_digest else None
 
     def method_for(self, predictor: Predictor) -> str:
         return self.method or predictor.bundle.manifest.method
@@ -25,18 +35,22 @@ class ServingSettings(Settings):
     def cache_file(self) -> Path | None:
         return Path(self.cache).expanduser().absolute() if self.cache else None
 
-    def first_cache(self, predictor: Predictor, vocabulary: int) -> WarmCache:
+    def bundled_cache(self, predictor: Predictor, vocabulary: int) -> WarmCache:
         # The bundle's savings hold for trees at its own decoder's costs.
-        bundled = replace(predictor.bundle.warm_cache(vocabulary), drafter_savings=None)
-        if (path := self.cache_file) and path.exists():
+        return replace(predictor.bundle.warm_cache(vocabulary, self.audience), drafter_savings=None)
+
+    def first_cache(self, predictor: Predictor, bundled: WarmCache) -> WarmCache:
+        """For requests without a salt. With several keys they must not meet a saved cache."""
+        if (path := self.cache_file) and path.exists() and not self.several_keys:
             fingerprint = predictor.bundle.manifest.tokenizer_fingerprint
-            return load_cache(path, vocabulary, fingerprint).completed_by(bundled)
+            saved = load_cache(path, len(bundled.successors.ids), fingerprint, self.key_digest)
+            return saved.completed_by(bundled)
         return bundled
 
     def check(self, predictor: Predictor, vocabulary: int) -> None:
         """Before the model loads, and long before the cache is saved."""
         make_policy(self.method_for(predictor), predictor)
-        self.first_cache(predictor, vocabulary)
+        self.first_cache(predictor, self.bundled_cache(predictor, vocabulary))
         writable_cache_file(self.cache, self.remember)
 
 

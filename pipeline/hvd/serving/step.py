@@ -29,6 +29,7 @@ class BatchRow(NamedTuple):
     max_length: int
     is_sampled: bool
     has_grammar: bool = False
+    salt: str | None = None  # requests share what they remember only if their salts are equal
 
 
 class Step(NamedTuple):

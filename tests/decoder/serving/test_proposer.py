@@ -13,11 +13,13 @@ from hvd.allocation.step_costs import StepCosts
 from hvd.allocation.tree_allocator import TreeAllocator
 from hvd.base.files import file_digest
 from hvd.base.tree import Tree
+from hvd.bundle.warm_cache import load_cache
 from hvd.cache.candidates import CANDIDATE_FEATURES
 from hvd.cache.features import FEATURE_NAMES
 from hvd.serving.head_schedule import FIRST_DEPTH, HeadSchedule
 from hvd.serving.settings import ServingSettings
 from hvd.serving.step import HeadDrafts
+from hvd.serving.tenants import MOST_SALTS
 from hvd.serving.warm_up import compile_kernels
 from mock_server import MockServer
 from runs import edit_manifest
@@ -276,7 +278,7 @@ def test_chances_are_corrected_for_sampled_requests_alone(bundle):
     server.add("a", text, unfaithful, is_sampled=True)
     server.drain()
     calibrators, chain = (
-        server.proposer._tenant.learned.calibrators,
+        server.proposer._tenants.unsalted.learned.calibrators,
         Tree.chain(0, [1], steps=[0.7]),
     )
     greedy, sampled = (calibrators[kind].apply(chain).chances[1] for kind in (False, True))
@@ -352,15 +354,24 @@ def test_costs_are_learnt_despite_noise_and_stalls(seconds):
 
 @pytest.mark.parametrize("remember", [True, False])
 def test_a_forgetful_server_drafts_for_a_request_as_if_it_were_the_first(bundle, remember):
-    def first_state(*earlier):
-        server = MockServer(bundle, head=lambda request: request.rest[:1], remember=remember)
+    """With padding and a head in lockstep, no draft depends on the times of earlier steps."""
+
+    def drafts_and_state(*earlier):
+        steady = {"timing": "lockstep", "pads": True, "remember": remember}
+        server = MockServer(bundle, lambda tokens: 1, lambda request: request.rest[:1], **steady)
+        server.head_seconds = 0
         for request in earlier:
             server.add("earlier", *request)
             server.drain()
-        context = server.proposer._tenant.open([1], 9, uses_cache=False)
-        return context.calibrator.weights.tolist(), vars(context.learned.drafter_budget)
+        server.add("a", [1, 2, 3], editing(21)[1][:80])
+        drafts = [server.step()["a"] for _ in range(4)]
+        context = server.proposer._open["a"]
+        budget = np.hstack([*vars(context.learned.drafter_budget).values()])
+        return drafts, context.calibrator.weights.tolist(), budget.round(6).tolist()
 
-    assert (first_state(editing(21)) == first_state()) != remember
+    later, first = drafts_and_state(editing(21)), drafts_and_state()
+    assert all(first[0])
+    assert [ours == theirs for ours, theirs in zip(later, first, strict=True)] == [not remember] * 3
 
 
 @pytest.mark.parametrize(("method", "policy"), [("hvd", PaperRule), ("hvd_tree", TreeAllocator)])
@@ -387,7 +398,7 @@ def test_predictions_under_a_grammar_stay_out_of_the_shared_table(bundle, has_gr
     server = MockServer(bundle)
     server.add("a", *copying(24), has_grammar=has_grammar)
     assert server.drain() < 40
-    assert server.proposer._tenant.learned.successors.probabilities.any() != has_grammar
+    assert server.proposer._tenants.unsalted.learned.successors.probabilities.any() != has_grammar
 
 
 def test_where_padding_is_verified_anyway_no_draft_is_cut(bundle):
@@ -404,10 +415,10 @@ def test_where_padding_is_verified_anyway_no_draft_is_cut(bundle):
 
 def test_the_index_is_not_copied_while_the_cache_fills(bundle):
     server = MockServer(bundle)
-    rows = server.proposer._tenant.cache._index.automaton.rows
+    rows = server.proposer._tenants.unsalted.cache._index.automaton.rows
     server.add("a", *copying(25, 1500))
     server.drain()
-    assert server.proposer._tenant.cache._index.automaton.rows is rows
+    assert server.proposer._tenants.unsalted.cache._index.automaton.rows is rows
 
 
 def test_a_head_that_runs_ahead_is_ready_when_it_is_asked_every_other_step():
@@ -433,3 +444,49 @@ def test_a_block_drafter_always_drafts_its_whole_block():
         head.adjust({0: Tree.chain(5)})
         head.end()
     assert set(depths) == {15}
+
+
+def steps_for(server, output, salt):
+    server.add("a", [1, 2, 3], output, salt=salt)
+    return server.drain()
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("several_keys", [False, True])
+def test_a_request_teaches_only_those_with_its_salt(bundle, method, several_keys):
+    server, output = MockServer(bundle, method=method, several_keys=several_keys), noise(90, 3)
+    first = [steps_for(server, output, salt) for salt in (None, "alice", "bob")]
+    again = [steps_for(server, output, salt) for salt in (None, "alice", "bob")]
+    assert min(first) > 80
+    assert [steps < 45 for steps in again] == [not several_keys, True, True]
+
+
+def test_salts_that_run_side_by_side_share_nothing_and_take_bounded_room(bundle):
+    server, output = MockServer(bundle), list(range(100, 130))
+    server.add("unsalted", [1, 2, 3], output)
+    for number in range(2 * MOST_SALTS):  # each is a step behind the text of those before it
+        server.step()
+        for copy in range(6 if number < 8 else 1):
+            server.add(f"{number} {copy}", [1, 2, 3], output, salt=f"{number} {copy}")
+        assert len(server.proposer._tenants._by_salt) <= min(MOST_SALTS, 4 * number)
+    server.drain()
+    drafts = [draft for step in server.drafts for draft in step.values() if len(draft) > 1]
+    assert not any(bytes(draft[:2]) in bytes(output) for draft in drafts)
+    assert not server.proposer._tenants._by_request
+    assert steps_for(server, output, "late") == len(output)
+    assert steps_for(server, output, "late") < len(output) / 2  # an idle salt made room for it
+
+
+def test_the_saved_cache_holds_and_serves_no_salt(bundle, tmp_path):
+    path, plain, salted = tmp_path / "cache", noise(60, 1), noise(60, 2)
+    server = MockServer(bundle, cache=str(path))
+    steps_for(server, plain, None)
+    steps_for(server, salted, "alice")
+    server.proposer.close()
+    assert [it.tolist() for it in load_cache(path, VOCABULARY, None).outputs] == [plain]
+    assert steps_for(MockServer(bundle, cache=str(path)), plain, "alice") > 50
+
+    saved, server = path.read_bytes(), MockServer(bundle, cache=str(path), several_keys=True)
+    assert steps_for(server, plain, None) > 50
+    server.proposer.close()
+    assert path.read_bytes() == saved

@@ -129,7 +129,7 @@ def test_the_stage_trains_a_head_that_travels_with_the_bundle(finished, output, 
         assert tenant.learned.calibration.tolist() == [profile.calibration] * 2
         assert len(tenant.states.held.tokens)
     proposer = Proposer(ServingSettings(bundle=str(output / "export")), VOCABULARY, 8)
-    assert proposer._tenant.learned.drafter_budget.savings == DrafterBudget().savings
+    assert proposer._tenants.unsalted.learned.drafter_budget.savings == DrafterBudget().savings
     assert proposer._as_shipped.weights.tolist() == profile.calibration
 
     moved = shutil.move(output / "export", tmp_path / "moved")

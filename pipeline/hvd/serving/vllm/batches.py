@@ -18,6 +18,7 @@ from hvd.base.transfers import to_device, to_host
 from hvd.native.logits import Predictions, top_on_device
 from hvd.serving.proposer import Proposer
 from hvd.serving.step import BatchRow, HeadDrafts, Step
+from hvd.serving.vllm.clients import salt_of
 
 LaunchHead = Callable[[int], Sequence[Tensor]]  # so many tokens a row, and their probabilities
 
@@ -28,6 +29,7 @@ class _Request:
     max_length: int
     is_sampled: bool
     has_grammar: bool
+    salt: str | None
     drafted: int = 0  # for its next step
 
 
@@ -46,13 +48,15 @@ class BatchReader:
         name, tokens, sampling = data.req_id, list(data.prefill_token_ids), data.sampling_params
         if re.fullmatch("_.*warmup.*_", name):  # vLLM's own; it adds a number to a client's id
             return
-        if name in self._requests and self._requests[name].tokens != tokens:
+        known, salt = self._requests.get(name), salt_of(data)
+        if known and (known.tokens, known.salt) != (tokens, salt):
             self.finish([name])
         self._requests[name] = _Request(
             tokens,
             data.prompt_len + (sampling.max_tokens or self.max_length),
             sampling.temperature > 0,
             sampling.structured_outputs is not None,
+            salt,
         )
 
     def finish(self, names: Iterable[str]) -> None:
@@ -124,7 +128,7 @@ class BatchReader:
                 int(unread[row]) + len(draft),
                 min(request.max_length, self.max_length),
             )
-            how = request.is_sampled, request.has_grammar
+            how = request.is_sampled, request.has_grammar, request.salt
             rows.append(BatchRow(name, request.tokens, gained[row], draft, scheduled, most, *how))
         has_top = len(arrays) > 4 and len(arrays[4]) == ends[len(rows)]
         return Step(rows, Predictions(*arrays[4:]) if has_top else None)

@@ -16,7 +16,7 @@ from hvd.serving.vllm.settings import require
 _ATTRIBUTES = {
     BaseSpeculator: "add_request on_requests_finished update_max_model_len shutdown",
     GPUModelRunner: "take_draft_token_ids",
-    NewRequestData: "req_id prefill_token_ids prompt_len sampling_params",
+    NewRequestData: "from_request req_id prefill_token_ids prompt_len sampling_params",
     InputBatch: (
         "req_ids num_reqs idx_mapping cu_num_logits num_scheduled_tokens num_draft_tokens_per_req"
     ),

@@ -1,5 +1,6 @@
 """Builds the `vllm serve` command for a bundle, and runs it."""
 
+import argparse
 import json
 import os
 import shlex
@@ -13,13 +14,14 @@ from hvd.base.constants import SERVED_DRAFT_TOKENS
 from hvd.base.errors import HVDError
 from hvd.bundle.predictor import Predictor
 from hvd.serving.settings import ServingSettings
+from hvd.serving.vllm.clients import CONFIG_KEY, key_settings
 from hvd.serving.vllm.head_folder import ServedHead, served_head
 from hvd.serving.vllm.plugin import COUNTERS, NAME, WITH_HEAD
-from hvd.serving.vllm.settings import CONFIG_KEY, check_vllm, needs_own_worker
+from hvd.serving.vllm.settings import check_head, check_vllm, needs_own_worker
 from hvd.targets.loading import load_config, load_tokenizer
 
-WORKER = "hvd.serving.vllm_worker.Worker"
-NO_HEAD = "hvd.serving.vllm_worker.NoHead"
+WORKER = "hvd.serving.vllm.worker.Worker"
+NO_HEAD = "hvd.serving.vllm.worker.NoHead"
 
 _UNLESS_SET = {
     COUNTERS: "1",
@@ -53,10 +55,7 @@ class Launch:
         if warning := check_vllm():
             print(f"Warning: {warning}", file=sys.stderr, flush=True)
         if not entry_points(group="vllm.general_plugins", name=NAME):
-            cure = "install hvd again with pip"
-            if not needs_own_worker():
-                raise HVDError(f"vLLM cannot find HVD's plug-in; {cure}.")
-            print(f"Warning: /metrics will lack HVD's counters; {cure}.", file=sys.stderr)
+            raise HVDError("vLLM cannot find HVD's plug-in; install hvd again with pip.")
         command = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve"]
         os.execve(sys.executable, [*command, *self.arguments], {**os.environ, **self.environment})
 
@@ -77,6 +76,7 @@ def plan_launch(
     if clashes := given.intersection(_OURS):
         raise HVDError(f"hvd serve decides {min(clashes)} itself; remove it, or edit --print's.")
 
+    settings = settings.model_copy(update=key_settings(_api_keys(options)))
     predictor = Predictor.load(settings.bundle)
     target = predictor.bundle.manifest.target
     name, revision = (model, None) if model else (target.model, target.revision)
@@ -86,8 +86,10 @@ def plan_launch(
         predictor, load_config(model).get_text_config().vocab_size if model else target.vocab_size
     )
     served = None
-    if uses_head and (head or predictor.bundle.manifest.drafter.model):
+    if uses_head and (head or predictor.bundle.drafter(settings.audience).model):
         served = served_head(predictor, head, load_config(name, revision))
+    if served:
+        check_head(settings, predictor.bundle, served.folder)
     ours = settings.model_dump(exclude_defaults=True)
     ours["bundle"] = str(predictor.bundle.folder.absolute())
     if settings.cache:
@@ -104,6 +106,8 @@ def plan_launch(
     words = [word for pair in defaults.items() if pair[0] not in given for word in pair]
     build = _with_worker if needs_own_worker() else _with_plugin
     arguments, environment = build(ours, served, draft_tokens, is_adaptive, options)
+    if (allowed := os.environ.get("VLLM_PLUGINS")) is not None:
+        environment["VLLM_PLUGINS"] = f"{allowed},{NAME}".lstrip(",")
     unless_set = {name: os.environ.get(name, value) for name, value in _UNLESS_SET.items()}
     return Launch([name, *words, *arguments], environment | unless_set)
 
@@ -122,9 +126,7 @@ def _with_plugin(
     if is_adaptive:
         drafts["enable_adaptive_verification"] = True
     scheduling = [] if is_adaptive else ["--no-async-scheduling"]
-    allowed = os.environ.get("VLLM_PLUGINS")
-    environment = {} if allowed is None else {"VLLM_PLUGINS": f"{allowed},{NAME}".lstrip(",")}
-    return ["--speculative-config", json.dumps(drafts), *scheduling, *options], environment
+    return ["--speculative-config", json.dumps(drafts), *scheduling, *options], {}
 
 
 def _with_worker(
@@ -150,6 +152,13 @@ def _with_worker(
         *("--additional-config", json.dumps({**additional, CONFIG_KEY: settings})),
     ]
     return [*arguments, "--no-async-scheduling", *options], {"VLLM_USE_V2_MODEL_RUNNER": "0"}
+
+
+def _api_keys(options: Sequence[str]) -> list[str]:
+    """As in vLLM, the last --api-key counts. The plug-in also sees those of a --config file."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--api-key", "--api_key", nargs="*", default=[])
+    return list(parser.parse_known_args(options)[0].api_key)
 
 
 def _name(option: str) -> str:

@@ -15,7 +15,7 @@ from hvd.base.errors import HVDError
 from hvd.bundle.predictor import Predictor
 from hvd.serving.vllm.head_folder import served_head
 from hvd.serving.vllm.plugin import NAME, WITH_HEAD
-from hvd.serving.vllm.settings import check_bundle, check_vllm, read_settings
+from hvd.serving.vllm.settings import check_bundle, check_head, check_vllm, read_settings
 
 log = init_logger("vllm.hvd")  # vLLM shows only the loggers under its own
 
@@ -49,7 +49,8 @@ class _WithHead(SpeculatorConfig):
 
     @classmethod
     def configure(cls, spec: Any) -> None:
-        head = served_head(_prepare(spec), spec.model, spec.target_model_config.hf_config)
+        predictor = _prepare(spec)
+        head = served_head(predictor, spec.model, spec.target_model_config.hf_config)
         if head is None:
             raise HVDError(
                 "The bundle has no EAGLE3 head or block drafter; "
@@ -59,6 +60,7 @@ class _WithHead(SpeculatorConfig):
             raise HVDError(
                 f"The drafter is of another kind; use the method {WITH_HEAD[head.kind]}."
             )
+        check_head(read_settings(spec.speculator_options), predictor.bundle, head.folder)
         spec.model = head.folder
         super().configure(spec)
 

@@ -5,6 +5,8 @@ from contextlib import suppress
 from functools import cache
 from tempfile import TemporaryDirectory
 
+from hvd.serving.vllm.clients import pass_on_keys, pass_on_salts
+
 NAME = "hvd"  # of the entry point, and of the method without a head
 WITH_HEAD = {"eagle3": "hvd_eagle3", "dflash": "hvd_dflash", "dspark": "hvd_dspark"}  # by its kind
 COUNTERS = "HVD_COUNTERS"  # set to 1, the server's /metrics also shows those of its workers
@@ -14,6 +16,14 @@ _FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 def register() -> None:
     if os.environ.get(COUNTERS) == "1" and _FOLDER not in os.environ:
         _share_counters()
+    with suppress(ImportError):
+        from vllm.engine.arg_utils import EngineArgs
+
+        pass_on_keys(EngineArgs, [NAME, *WITH_HEAD.values()])
+    with suppress(ImportError):
+        from vllm.v1.core.sched.output import NewRequestData
+
+        pass_on_salts(NewRequestData)
     with suppress(ImportError):  # before 0.34, `hvd serve` brings its own worker
         from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
 

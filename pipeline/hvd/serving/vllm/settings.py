@@ -1,6 +1,7 @@
 """Which vLLM is installed, and how the settings reach its workers."""
 
 from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
 from typing import Any
 
 from packaging.version import Version
@@ -8,12 +9,12 @@ from pydantic import ValidationError
 
 from hvd.base.errors import HVDError
 from hvd.base.settings import first_problem
+from hvd.bundle.manifest import OWN_HEAD, Bundle
 from hvd.bundle.predictor import Predictor
 from hvd.serving.settings import ServingSettings
 from hvd.targets.loading import load_tokenizer
 
 TESTED_VLLM = ("0.33.0", "0.35.0", "0.36.0")
-CONFIG_KEY = "hvd"  # in the --additional-config of vLLM 0.33
 CURE = f"run `pip install vllm=={TESTED_VLLM[-1]}`"
 
 
@@ -67,3 +68,13 @@ def check_bundle(settings: ServingSettings, model_config: Any) -> Predictor:
         predictor.check_tokens(vocabulary, load_tokenizer(model_config.tokenizer))
     settings.check(predictor, vocabulary)
     return predictor
+
+
+def check_head(settings: ServingSettings, bundle: Bundle, folder: str) -> None:
+    """vLLM runs one head for all requests, so it must not repeat text that some may not read."""
+    served, own = (Path(it, "model.safetensors") for it in (folder, bundle.folder / OWN_HEAD))
+    if bundle.withholds_drafter(settings.audience) and served.resolve() == own.resolve():
+        raise HVDError(
+            "The bundle's drafter has learnt text that these API keys must not share; serve "
+            "without it, as the command from `hvd serve --print --api-key ...` does."
+        )

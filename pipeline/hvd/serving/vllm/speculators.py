@@ -18,6 +18,7 @@ from hvd.base.errors import HVDError
 from hvd.serving.head_schedule import FIRST_DEPTH, HeadSchedule
 from hvd.serving.proposer import Proposer
 from hvd.serving.vllm.batches import BatchReader, LaunchHead
+from hvd.serving.vllm.clients import SEVERAL_KEYS_NOTICE
 from hvd.serving.vllm.interface import check_interface
 from hvd.serving.vllm.methods import log
 from hvd.serving.vllm.settings import read_settings
@@ -54,7 +55,9 @@ class Drafting:
                 spec.num_speculative_tokens,
             )
         settings, vocabulary = read_settings(spec.speculator_options), states.vocab_size
-        if settings.cache and not config.shutdown_timeout:
+        if settings.several_keys:
+            log.warning(SEVERAL_KEYS_NOTICE)
+        elif settings.cache and not config.shutdown_timeout:
             log.warning("HVD: vLLM will stop before the cache is saved; add --shutdown-timeout 60.")
         compile_kernels(settings, vocabulary)
         is_alone = parallel.tensor_parallel_size == parallel.data_parallel_size == 1

@@ -13,11 +13,24 @@ from hvd.base.errors import HVDError
 from hvd.base.transfers import to_host
 from hvd.native.logits import Predictions, top_on_device
 from hvd.serving.head_schedule import FIRST_DEPTH, HeadSchedule
-from hvd.serving.proposer import Proposer
+from hvd.serving.proposer import Proposer, log
 from hvd.serving.step import BatchRow, HeadDrafts, Step
+from hvd.serving.vllm.clients import CONFIG_KEY, SEVERAL_KEYS_NOTICE, salt_of
 from hvd.serving.vllm.launch import WORKER
-from hvd.serving.vllm.settings import CONFIG_KEY, check_bundle, read_settings, require
+from hvd.serving.vllm.settings import (
+    check_bundle,
+    check_head,
+    installed_vllm,
+    needs_own_worker,
+    read_settings,
+    require,
+)
 from hvd.serving.warm_up import compile_kernels
+
+if not needs_own_worker():
+    raise HVDError(
+        f"This command is for vLLM 0.33, not {installed_vllm()}; `hvd serve --print` shows today's."
+    )
 
 if current_platform.is_cpu():
     from vllm.v1.worker.cpu_worker import CPUWorker as PlatformWorker
@@ -52,9 +65,7 @@ class Worker(PlatformWorker):  # type: ignore[misc]
 
     def execute_model(self, schedule: Any) -> Any:
         if self.hooks and self.hooks.proposer:
-            # A request that comes as new under a known name has another prompt.
-            renewed = (request.req_id for request in schedule.scheduled_new_reqs)
-            self.hooks.proposer.finish([*schedule.finished_req_ids, *renewed])
+            self.hooks.note_arrivals_and_ends(schedule)
         return super().execute_model(schedule)
 
     def shutdown(self) -> None:
@@ -82,7 +93,10 @@ def check_config(config: Any) -> None:
         }
     if unmet := [need for need, is_met in needs.items() if not is_met]:
         raise HVDError(f"HVD needs {unmet[0]}; `hvd serve --print` shows a whole command.")
-    check_bundle(read_settings(config.additional_config.get(CONFIG_KEY)), config.model_config)
+    settings = read_settings(config.additional_config.get(CONFIG_KEY))
+    predictor = check_bundle(settings, config.model_config)
+    if method == "eagle3":
+        check_head(settings, predictor.bundle, drafts.model)
 
 
 def make_proposer(config: Any) -> Proposer:
@@ -91,6 +105,8 @@ def make_proposer(config: Any) -> Proposer:
         config.speculative_config,
     )
     vocabulary = config.model_config.get_vocab_size()
+    if settings.several_keys:
+        log.warning(SEVERAL_KEYS_NOTICE)
     compile_kernels(settings, vocabulary)
     in_lockstep = config.parallel_config.world_size > config.parallel_config.pipeline_parallel_size
     head = (
@@ -127,6 +143,7 @@ class Hooks:
         require([f"GPUModelRunner.{name}" for name in hooked if not hasattr(runner, name)])
         self.proposer: Proposer | None = None
         self._runner = runner
+        self._salts: dict[str, str | None] = {}  # by request; the runner keeps none
         self._has_head = runner.speculative_config.method == "eagle3"
         self._top: list[torch.Tensor] = []
         self._head_probabilities: list[torch.Tensor] = []
@@ -138,6 +155,15 @@ class Hooks:
         runner._input_fits_in_drafter = lambda attention: attention is not None
         if self._has_head:
             runner.drafter._greedy_sample = self._head_sample
+
+    def note_arrivals_and_ends(self, schedule: Any) -> None:
+        assert self.proposer
+        # A request that comes as new under a known name has another prompt.
+        new = {request.req_id: salt_of(request) for request in schedule.scheduled_new_reqs}
+        self.proposer.finish([*schedule.finished_req_ids, *new])
+        for name in schedule.finished_req_ids:
+            self._salts.pop(name, None)
+        self._salts |= new
 
     def _sample(self, logits: torch.Tensor, drafts: Any) -> Any:
         if self.proposer and self.proposer.wants_predictions:
@@ -171,6 +197,7 @@ class Hooks:
                     min(request.num_prompt_tokens + most, runner.max_model_len),
                     name not in batch.greedy_reqs,
                     request.sampling_params.structured_outputs is not None,
+                    self._salts[name],
                 )
             )
         return Step(rows, Predictions(*to_host(self._top)) if self._top else None)
