@@ -1,12 +1,17 @@
 """Gives each request of a server the tenant that its cache salt names."""
 
+import tempfile
+import weakref
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
 from dataclasses import replace
 
+import numpy as np
+
 from hvd.base.settings import CacheSettings
 from hvd.bundle.warm_cache import WarmCache
 from hvd.cache.retrieval.store import KeyedTokens
+from hvd.cache.successors import Successors
 from hvd.engine.tenant import Tenant
 from hvd.serving.step import BatchRow
 
@@ -33,10 +38,12 @@ class Tenants:
         self._remember = remember
         most_tokens = min(settings.max_tokens, _TOKENS_PER_SALT)
         self._salt_settings = settings.model_copy(update={"max_tokens": most_tokens})
-        self._salt_start = _newest_part(bundled, _BUNDLED_TOKENS_PER_SALT)
+        start = _newest_part(bundled, _BUNDLED_TOKENS_PER_SALT)
+        self._salt_start = replace(start, successors=Successors.empty(0))
+        self._salt_table = _SharedTable(bundled.successors)
         self._forgetful = self.unsalted
         if self.unsalted.learns:
-            self._forgetful = Tenant(self._salt_settings, self._salt_start, learns=False)
+            self._forgetful = Tenant(self._salt_settings, start, learns=False)
         self._by_salt = OrderedDict[str, Tenant]()  # the least recently used comes first
         self._by_request: dict[str, Tenant] = {}
         self._new_salts = 0  # in this step
@@ -64,7 +71,9 @@ class Tenants:
             if self._new_salts == _NEW_SALTS_PER_STEP or not self._make_room():
                 return None
             self._new_salts += 1
-            self._by_salt[salt] = Tenant(self._salt_settings, self._salt_start)
+            tenant = Tenant(self._salt_settings, self._salt_start)
+            tenant.learned.successors = self._salt_table.private_copy()
+            self._by_salt[salt] = tenant
         self._by_salt.move_to_end(salt)
         return self._by_salt[salt]
 
@@ -75,6 +84,20 @@ class Tenants:
             if idle := next((salt for salt, it in self._by_salt.items() if it not in busy), None):
                 del self._by_salt[idle]
         return len(self._by_salt) < MOST_SALTS
+
+
+class _SharedTable:
+    """Copying a whole table would stall a step, so the system copies each page that is written."""
+
+    def __init__(self, table: Successors) -> None:
+        self._shape, self._file = table.ids.shape, tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._file.writelines(part.tobytes() for part in table)
+        self._file.flush()
+
+    def private_copy(self) -> Successors:
+        both = np.asarray(np.memmap(self._file, np.int32, "c", shape=(2, *self._shape)))
+        return Successors(both[0], both[1].view(np.float32))
 
 
 def _newest_part(warm: WarmCache, tokens: int) -> WarmCache:

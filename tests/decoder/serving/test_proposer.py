@@ -490,3 +490,10 @@ def test_the_saved_cache_holds_and_serves_no_salt(bundle, tmp_path):
     assert steps_for(server, plain, None) > 50
     server.proposer.close()
     assert path.read_bytes() == saved
+
+
+def test_what_the_target_predicts_stays_in_the_table_of_its_salt(bundle):
+    server = MockServer(bundle)
+    steps_for(server, noise(30, 1), "alice")
+    tenants = [server.proposer._tenants.enter("a", salt) for salt in ("alice", "bob", None)]
+    assert [it.learned.successors.probabilities.any() for it in tenants] == [True, False, False]
