@@ -1,5 +1,6 @@
 """A Lightning trainer that logs to CSV and wandb, and never asks or phones anyone."""
 
+import io
 import logging
 import warnings
 from collections.abc import Iterator, Mapping
@@ -12,11 +13,27 @@ import torch
 import wandb
 from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch.loggers import CSVLogger, Logger, WandbLogger
+from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from hvd.base.errors import HVDError, first_line
 from hvd_train.common.config import Config
 from hvd_train.common.tracking import start_wandb
 from hvd_train.common.workers import is_extra_process
+
+
+class _Checkpoints(TorchCheckpointIO):
+    """Lightning's own files take the first umask that the process had, and not a private run's.
+
+    A checkpoint need not be written atomically, since it lies in a partial folder or file.
+    """
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
+    ) -> None:
+        data = io.BytesIO()  # torch would turn a full disk into a RuntimeError
+        torch.save(checkpoint, data)
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        Path(path).write_bytes(data.getbuffer())
 
 
 @contextmanager
@@ -31,6 +48,7 @@ def make_trainer(
         loggers.append(WandbLogger(experiment=run))
     defaults = {
         "logger": loggers,
+        "plugins": [_Checkpoints()],
         "default_root_dir": folder,
         "enable_progress_bar": False,
         "enable_model_summary": False,
