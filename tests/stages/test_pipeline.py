@@ -59,7 +59,7 @@ def test_a_run_writes_the_documented_metrics_and_prints_them(finished):
         assert {key: row[key] for key in expected} == pytest.approx(expected)
         assert row["drafter_token_share"] == 0  # it has no model drafter
         assert (row["mean_accepted"] > 0) == (name != "greedy")
-        assert (row["cache_share"] > 0) == (name not in ("greedy", "drafter")) or "tau6" in name
+        assert (row["cache_share"] > 0) == (name not in ("greedy", "drafter"))
         assert name in finished.result.stdout
     assert metrics["methods"]["hvd_tau6"]["threshold"] == 6
     assert metrics["workloads"]["words"]["prompts"] == 3
@@ -236,7 +236,8 @@ def test_export_tries_the_rope_base_that_the_official_trainer_uses(
         )
 
     monkeypatch.setattr(tuning, "recorded_fallback", recorded)
-    result = hvd_train(finished.config, output, "--stage", "export", f"drafter.model={tmp_path}")
+    options = f"drafter.model={tmp_path}", "replay.drafter_tokens=100"
+    result = hvd_train(finished.config, output, "--stage", "export", *options)
     drafter = Predictor.load(output / "export").bundle.drafter()
     assert (drafter.model, drafter.rope_theta) == (str(tmp_path), kept)
     assert ("drafter.rope_theta=10000" in result.stderr) == bool(kept)

@@ -3,9 +3,12 @@ import random
 import subprocess
 import sys
 
+import huggingface_hub as hub
 import numpy as np
 import pytest
 import torch
+from huggingface_hub.errors import OfflineModeIsEnabled
+from huggingface_hub.utils import httpx
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, GenerationConfig
 
 from hvd import Decoder, HVDError, Predictor
@@ -19,13 +22,24 @@ from tiny import VOCABULARY, save_tiny, stock_greedy, tiny_model, tiny_tokenizer
 PROMPT = [5, 9, 21, 5, 9, 21, 5, 9, 30, 5, 9]
 
 
-def test_every_method_equals_generate_on_smollm2(finished, tmp_path):
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+def can_be_had(name):
+    """False only if it is not cached and no hub answers. Any other fault must fail the test."""
+    if isinstance(hub.try_to_load_from_cache(name, "model.safetensors"), str):
+        return True
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name)
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    except OSError:
-        pytest.skip(f"{name} cannot be downloaded")
+        hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"), timeout=30)
+    except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError, OfflineModeIsEnabled):
+        return False
+    return True
+
+
+@pytest.mark.long
+def test_every_method_equals_generate_on_smollm2(finished):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    if not can_be_had(name):
+        pytest.skip(f"{name} is not cached, and the hub cannot be reached")
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     code = "def area(width, height):\n    return width * height\n"
     messages = [{"role": "user", "content": f"Add type hints to this function:\n{code}"}]
     ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
