@@ -7,7 +7,7 @@ BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 export DVC_NO_ANALYTICS := 1
 
-.PHONY: run race test test-vllm install
+.PHONY: run race test lint pytest test-vllm install
 
 run: install
 	$(BIN)/hvd-train --params params.yaml
@@ -16,11 +16,18 @@ race: install
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[race]'
 	$(BIN)/python benchmarks/llama_race.py
 
+# mypy takes a minute on one core, so it runs beside the tests.
 test: install
+	$(MAKE) --no-print-directory --jobs 2 --keep-going lint pytest
+
+lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/mypy
+
+pytest: install
+	$(BIN)/python -m compileall -q pipeline stages
 	$(BIN)/pytest -q --numprocesses 2 --dist worksteal
 
 test-vllm: $(VLLM_VENV)/.installed-$(VLLM_VERSION)
@@ -28,9 +35,11 @@ test-vllm: $(VLLM_VENV)/.installed-$(VLLM_VERSION)
 
 install: $(VENV)/.installed
 
+# pip would compile every module on one core. A few files are for other Pythons, and fail.
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -W ignore -m compileall -qq -j 0 -x '/site-packages/.*/tests/' $(VENV)/lib || true
 	touch $@
 
 $(VLLM_VENV)/.installed-$(VLLM_VERSION): pyproject.toml tests/in_vllm/cpu_kernels.py
