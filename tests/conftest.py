@@ -1,10 +1,14 @@
+import gc
 import os
 
 # The commands set these before the libraries load, which here is too late.
 os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 os.environ["OMP_NUM_THREADS"] = "1"  # tiny models only lose time to more
 
+gc.disable()  # until the tests are collected: it would take a third of the imports' time
+
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import huggingface_hub.constants
@@ -17,8 +21,26 @@ from hvd.allocation.costs import PassCosts
 from hvd.base.files import cache_folder
 from hvd.engine import runtime
 from hvd_train.evaluate import timing
-from runs import hvd_train, write_config
+from runs import hvd_train, made_once, write_config
 from tiny import save_tiny
+
+TESTS = Path(__file__).parent
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """A long test that started last would leave the other processors idle."""
+    items.sort(key=lambda item: not item.get_closest_marker("long"))
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.set_threshold(50_000)
+    gc.enable()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports its frozen objects as leaks
 
 
 def pytest_runtest_setup(item):
@@ -37,6 +59,13 @@ def own_cache_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
+def quick_subprocesses():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(TESTS / "startup"), prepend=os.pathsep)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
 def quiet_machine():
     """Tests run side by side, and what they find must not hang on that."""
     with pytest.MonkeyPatch.context() as patch:
@@ -47,16 +76,24 @@ def quiet_machine():
 
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
-    return save_tiny(tmp_path_factory.mktemp("model"))
+    return made_once(tmp_path_factory, "model", save_tiny)
 
 
 @pytest.fixture(scope="session")
 def finished(tmp_path_factory, model_folder):
     """A whole run on the tiny model. Read only."""
-    folder = tmp_path_factory.mktemp("run")
-    config, output = write_config(folder, model_folder), folder / "out"
-    result = hvd_train(config, output)
-    return SimpleNamespace(config=config, output=output, bundle=output / "export", result=result)
+
+    def make(folder):
+        return _run(write_config(folder, model_folder), folder / "out")
+
+    return made_once(tmp_path_factory, "run", make)
+
+
+def _run(config, output, *arguments, **more):
+    done = hvd_train(config, output, *arguments)
+    result = SimpleNamespace(stdout=done.stdout, stderr=done.stderr, output=done.output)
+    bundle = output / "export"
+    return SimpleNamespace(config=config, output=output, bundle=bundle, result=result, **more)
 
 
 @pytest.fixture
@@ -68,19 +105,19 @@ def output(finished, tmp_path):
 @pytest.fixture(scope="session")
 def trio(tmp_path_factory, finished, model_folder):
     """That run's bundle with a table for sv. Its small models are noisy copies of the target."""
-    folder = tmp_path_factory.mktemp("trio")
-    for seed, name in enumerate(("drafter", "companion")):
-        path = shutil.copytree(model_folder, folder / name) / "model.safetensors"
-        torch.manual_seed(seed)
-        weights = safetensors.torch.load_file(path)
-        noisy = {key: w + 0.005 * torch.randn_like(w) for key, w in weights.items()}
-        safetensors.torch.save_file(noisy, path, {"format": "pt"})
-    output = shutil.copytree(finished.output, folder / "out", symlinks=True)
-    names = [f"export.sv.{name}={folder / name}" for name in ("drafter", "companion")]
-    result = hvd_train(finished.config, output, *names)
-    return SimpleNamespace(
-        output=output, bundle=output / "export", drafter=folder / "drafter", result=result
-    )
+
+    def make(folder):
+        for seed, name in enumerate(("drafter", "companion")):
+            path = shutil.copytree(model_folder, folder / name) / "model.safetensors"
+            torch.manual_seed(seed)
+            weights = safetensors.torch.load_file(path)
+            noisy = {key: w + 0.005 * torch.randn_like(w) for key, w in weights.items()}
+            safetensors.torch.save_file(noisy, path, {"format": "pt"})
+        output = shutil.copytree(finished.output, folder / "out", symlinks=True)
+        names = [f"export.sv.{name}={folder / name}" for name in ("drafter", "companion")]
+        return _run(finished.config, output, *names, drafter=folder / "drafter")
+
+    return made_once(tmp_path_factory, "trio", make)
 
 
 @pytest.fixture(scope="session")

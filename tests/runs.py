@@ -1,7 +1,10 @@
 """Runs the commands as a user would, and reads what they wrote."""
 
 import json
+import os
+import pickle
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,6 +13,7 @@ from contextlib import contextmanager
 import numpy as np
 import polars as pl
 import yaml
+from filelock import FileLock
 from typer.testing import CliRunner
 
 from hvd.api.cli import app as hvd_app
@@ -18,6 +22,19 @@ from hvd_stages.cli import app as train_app
 from hvd_train.common.files import files_in
 
 WORDS = ["red", "green", "blue", "cat", "dog", "runs", "sleeps", "under", "over", "table", "SELECT"]
+
+
+def made_once(tmp_path_factory, name, make):
+    """What `make` returns for a new folder. The first of pytest's workers makes it for all."""
+    root = tmp_path_factory.getbasetemp()
+    root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+    folder, kept = root / f"shared-{name}", root / f"shared-{name}.pickle"
+    with FileLock(root / f"shared-{name}.lock"):
+        if not kept.exists():
+            shutil.rmtree(folder, ignore_errors=True)  # another worker may have failed at it
+            folder.mkdir()
+            kept.write_bytes(pickle.dumps(make(folder)))
+        return pickle.loads(kept.read_bytes())
 
 
 def sentences(count, seed=0):

@@ -17,11 +17,18 @@ from runs import catching_signals, error_of, folder_digest, hvd_train, metrics_o
 STAGES = ["prompts", "traces", "replay", "train", "export", "evaluate", "report"]
 
 # Kills the command for good, just before it would rename a file or folder of each stage in turn.
-# Forking spares each run the imports.
+# Forking spares each run the imports, the start of numba and the parsing of our code.
 KILLED_RUNS = f"""
 import os, signal, sys
-import hvd_stages.pipeline, hvd_train.training.predictors
+import hvd_stages.pipeline, hvd_train.report.write, hvd_train.training.predictors
+import transformers.models.llama.modeling_llama
+from numba.core.registry import cpu_target
+from hvd.base.source_code import code_digest
 from hvd_stages.cli import app
+
+cpu_target.target_context.refresh()
+for stage in hvd_stages.pipeline.STAGES:
+    code_digest(stage.module)
 
 def die(event, arguments):
     if event == "os.rename" and stage in str(arguments[0]).rpartition("/out/")[2].split("/")[0]:
@@ -46,6 +53,7 @@ def assert_like_a_clean_run(output, clean):
     assert not list(output.rglob("*.partial"))
 
 
+@pytest.mark.long
 def test_kill_9_in_every_stage(finished, tmp_path):
     arguments = ["--config", finished.config, "--output", tmp_path / "out"]
     done = subprocess.run([sys.executable, "-c", KILLED_RUNS, *arguments], capture_output=True)
@@ -90,6 +98,7 @@ def test_a_second_run_on_one_folder_is_turned_away(finished, output):
     assert folder_digest(output) == before
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
 def test_two_training_processes_learn_what_one_learns(finished, output, strategy, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")

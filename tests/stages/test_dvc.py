@@ -14,6 +14,7 @@ from hvd_stages.cli import STAGE_NAMES
 from hvd_stages.pipeline import STAGES
 from hvd_train.common.config_file import build_config, read_sections
 from hvd_train.report.write import PLOTS
+from preloaded import preloaded_hvd_train
 from runs import sentences, write_config, write_jsonl
 
 ROOT = Path(__file__).parents[2]
@@ -54,10 +55,21 @@ def project(tmp_path, model_folder):
     return project
 
 
-def test_two_experiments_rerun_only_what_changed_and_can_be_compared(project, tmp_path):
+@pytest.fixture
+def commands(tmp_path, finished):
+    """`finished` has compiled the kernels, which another worker may be doing just now."""
+    with preloaded_hvd_train(tmp_path / "bin") as folder:
+        yield folder
+
+
+@pytest.mark.long
+def test_two_experiments_rerun_only_what_changed_and_can_be_compared(project, commands, tmp_path):
     environment = {
         **os.environ,
-        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "PATH": os.pathsep.join(
+            [str(commands), str(Path(sys.executable).parent), os.environ["PATH"]]
+        ),
+        "DVC_NO_ANALYTICS": "1",
         "DVC_SITE_CACHE_DIR": str(tmp_path / "site"),
     }
 

@@ -2,6 +2,7 @@ import os
 import signal
 
 import psutil
+import pytest
 
 from hvd_train.traces.store import TraceStore
 from runs import hvd_train, table
@@ -14,6 +15,7 @@ def title_of(process):
         return ""
 
 
+@pytest.mark.long
 def test_two_workers_give_what_one_process_gives_though_one_is_killed(
     finished, tmp_path, monkeypatch
 ):

@@ -32,7 +32,9 @@ def test_the_configs_hold_the_papers_tables(name):
     assert ("enable_thinking" in config.prompts.template_options) == name.startswith("qwen3")
 
 
-def test_qwen3_8b_runs_every_stage_on_all_sixteen_workloads(tmp_path):
+@pytest.mark.long
+def test_qwen3_8b_runs_every_stage_on_all_sixteen_workloads(tmp_path, monkeypatch):
+    monkeypatch.setattr("hvd_train.report.ablation._MOST_STEPS", 20)  # its figures go unread here
     model = save_tiny(tmp_path / "model", "qwen3", num_hidden_layers=8, head_dim=16)
     tiny_tokenizer("thinking={{ enable_thinking }}" + CHATML).save_pretrained(model)
     save_random_head(tmp_path / "head", model)
@@ -44,7 +46,7 @@ def test_qwen3_8b_runs_every_stage_on_all_sixteen_workloads(tmp_path):
         tmp_path / "out",
         *(f"target.model={model}", f"drafter.model={tmp_path / 'head'}", "target.device=cpu"),
         *("prompts.per_workload={train: 3, validation: 1, test: 1}", "traces.max_new_tokens=24"),
-        *("export.tuning_tokens=48", *data),
+        *("export.tuning_tokens=48", "replay.drafter_tokens=400", *data),
     )
     metrics = metrics_of(tmp_path / "out")
     assert set(metrics["workloads"]) == set(PAPER_DATASETS)
