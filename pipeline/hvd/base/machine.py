@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from hvd.base.errors import HVDError, first_line
+from hvd.base.host_memory import free_host_bytes
 
 
 def pick_device(name: str = "auto") -> torch.device:
@@ -68,12 +69,11 @@ def _processor() -> str:
     return platform.processor() or platform.machine()
 
 
-def free_bytes(device: torch.device) -> int:
-    """Torch first gives back what it holds in reserve, which may lie in pieces too small to use."""
+def free_bytes(device: torch.device, tidies: bool = True) -> int:
+    """If it `tidies`, torch first gives back what it holds in reserve, and waits for the device."""
     module = torch.get_device_module(device)
-    if hasattr(module, "mem_get_info"):
+    if not hasattr(module, "mem_get_info"):
+        return free_host_bytes()
+    if tidies:
         module.empty_cache()
-        return int(module.mem_get_info(device)[0])
-    import psutil  # a GPU's machine need not have it
-
-    return psutil.virtual_memory().available
+    return int(module.mem_get_info(device)[0])
