@@ -26,6 +26,7 @@ _LARGEST = 127
 _LARGEST_NORM = 179  # rounding adds up to 2, and 181 squared is under 2**15
 _LEAST_SCALE = 1e-15  # below it, squares would vanish
 _ROUNDER = 1.5 * 2**23  # added to a float, it leaves the nearest integer in the lowest bits
+_NAN = 0x7FC00000
 _WITHIN_HALF, _ACROSS_HALVES = (1, 4, 8, 16), 2  # a half is every other pair of a block
 _FLOATS, _WORDS = ir.VectorType(FLOAT, BLOCK), ir.VectorType(WORD, BLOCK)
 
@@ -65,6 +66,8 @@ def _emit_block(is_input: bool, builder: Any, source: Any, result: Any) -> None:
         builder.fmul(peak, FLOAT(1 / _LARGEST)), builder.fmul(norm, FLOAT(1 / _LARGEST_NORM))
     )
     bits = builder.bitcast(larger(FLOAT(_LEAST_SCALE), scale), WORD)
+    # Rounding would carry some NaNs' bits over into zero.
+    bits = builder.select(builder.fcmp_unordered("uno", scale, scale), WORD(_NAN), bits)
     bits = builder.and_(builder.add(bits, WORD(0xFFFF)), WORD(-(1 << 16)))  # up to a bfloat16
     inverse = broadcast(builder, builder.fdiv(FLOAT(1), builder.bitcast(bits, FLOAT)), BLOCK)
     rounder = _FLOATS([_ROUNDER] * BLOCK)

@@ -82,10 +82,11 @@ def test_an_outlier_costs_its_neighbours_less_than_in_plain_blocks():
     assert (rounded(inputs) @ TURN.double() / 32 - inputs).norm() < 0.7 * (plain - inputs).norm()
 
 
-@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("value", [0x7FC00000, 0x7F800000, 0x7FFFFFFF, -1])
 def test_an_overflow_spoils_its_own_row_only(value):
+    """The bits are those of NaN, of infinity, and of two NaNs with a payload."""
     inputs = torch.randn(3, 64)
-    inputs[1, 40] = value
+    inputs.view(torch.int32)[1, 40] = value
     assert layer_of(torch.randn(16, 64))(inputs).isfinite().any(1).tolist() == [True, False, True]
 
 
