@@ -4,14 +4,21 @@
 """
 
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from hvd.targets.lean import session, stores
 from hvd.targets.lean import split_attention as kernels
-from hvd.targets.lean.attention import plain_attention
+from hvd.targets.lean.attention import compare_ragged, plain_attention
+from hvd.targets.lean.model import LeanModel
+from hvd.targets.lean.session import LeanTarget
+from hvd.targets.slots import pad_blocks
+from passes import assert_verifies_like_a_plain_pass
+from tiny import tiny_model
 
 CASES = [  # starts, tokens, window, heads, kv_heads, dim, dtype, processors
     ([1500], 1, 1, 4, 1, 32, torch.float32, 132),
@@ -41,6 +48,17 @@ def interpret():
         torch.testing.assert_close(
             found, expected, rtol=0, atol=2e-5 if dtype.itemsize > 2 else 4e-3
         )
+    ragged = partial(kernels.ragged_attention, processors=20)
+    compare_ragged(ragged, torch.device("cpu"), torch.float16, 6, 3, 24)
+
+    def as_on_a_card(memories, heads, blocks, starts):
+        counts = [len(block) for block in blocks]
+        inputs = pad_blocks(blocks, starts, max(counts))
+        padded = ragged(memories, counts, inputs.starts, inputs.ancestry)
+        return stores.all_at_once(padded, counts, inputs)
+
+    session.in_own_memories, model = as_on_a_card, tiny_model(num_key_value_heads=1)
+    assert_verifies_like_a_plain_pass(LeanTarget(LeanModel(model)), model, rows=3)
 
 
 def compile_for_cards():
@@ -65,6 +83,11 @@ def compile_for_cards():
         assert merging.name == "merge_parts"
         assert f"sm_{card}" in attending.asm["ptx"]
         assert 0 < attending.metadata.shared <= kilobytes * 1024, attending.metadata.shared
+    memories = [torch.empty(2, 16, room, 128, dtype=dtype) for room in (2048, 100)]
+    seen = torch.tensor([[9], [9]]), torch.ones(2, 4, 4, dtype=torch.bool)
+    kernels.ragged_attention(memories, [4, 1], *seen, 132)(1, torch.empty(2, 4, 48, 128).to(dtype))
+    assert [it.name for it in built[-3:]] == ["store_new", "attend_to_part", "merge_parts"]
+    assert 0 < built[-2].metadata.shared <= kilobytes * 1024
 
 
 if __name__ == "__main__":

@@ -64,7 +64,7 @@ def check_first_draft(llm, decoder, monkeypatch, **schedule):
 
     engine = decoder._engine_for([Request(prompt, decoder._runtime.model.rules_for(prompt, 9))])
     engine.step()
-    ours = engine._propose([0])[0][0]
+    ours = engine._propose(engine._admission.rows, [0])[0][0]
     assert ours.tokens == [output[0], *drafted[0].tokens[0]]
     np.testing.assert_allclose(ours.steps[1:], drafted[0].probabilities[0], rtol=1e-3)
 

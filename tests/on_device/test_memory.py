@@ -48,20 +48,24 @@ def test_the_papers_traces_fit_their_cards(device, state, monkeypatch, name, gig
         rows = generator.plan_rows(1000, prompt)
         engine, state.peak = generator.open_engine(rows), state.used
         engine.add(*(Request([1], model.rules_for([1] * prompt, output)) for _ in range(rows)))
-        engine._output_room += prompt - 1  # as if each had the whole prompt
+        engine._admission.output_room += prompt - 1  # as if each had the whole prompt
         with torch.inference_mode():
-            session = engine._admit().target
-        last, buffer = engine.requests[-1], session.memory
+            engine._admission.admit()
+            session = engine._admission.rows.target
+            for row in range(rows):
+                session._room(row, 1)
+            for row in range(1, rows - 1):  # their memory stays, and their passes would take long
+                del engine._admission.rows.requests[row]
+        last, session._move = engine.requests[-1], lambda *_: pytest.fail("a row has moved")
         for length, unseen in ((prompt, 500), (prompt + output - 1, 1)):
             last.tokens[:], session.lengths[-1] = [1] * length, length - unseen
             engine.step()
         assert last.finish_reason == "length"
-        assert session.memory is buffer
         assert rows >= least_rows
         planned = generator._size.batch_bytes(device, rows, prompt, output)
         assert state.peak - before == pytest.approx(planned, rel=0.02)
         assert state.peak < gigabytes * 10**9
-        del engine, session, buffer
+        del engine, session
 
 
 @pytest.mark.parametrize("megabytes", [64, 4])

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from heads import PROMPT, VECTORS, drafter_for, target
-from hvd import Decoder
+from hvd import Decoder, HVDError
 from hvd.drafters.eagle3.drafter import Eagle3
 from hvd.requests import rules
 from hvd.requests.options import Options
@@ -86,3 +86,12 @@ def test_a_head_adds_one_wait_for_the_whole_batch_and_one_request_replays_it(dev
     eager = Decoder(plain, drafter=HEAD, method="drafter")
     eager._runtime.fallback = drafter_for(eager._runtime.model, HEAD)
     assert len(waits) + 1 == eager.generate(prompt, tokens).stats.cycles < tokens
+
+
+def test_logits_that_are_no_numbers_are_found_on_the_device(device, state):
+    stock = tiny_model()
+    stock.model.embed_tokens.weight.data[255] = float("nan")
+    decoder = Decoder(stock.to(device), method="greedy")
+    with pytest.raises(HVDError, match=r"prompts\[1\]: .*NaN"):
+        decoder.generate_batch([[1, 2], [1, 255]], 3)
+    assert decoder.generate([1, 2], 3).token_ids == stock_greedy(tiny_model(), [1, 2], 3)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Self, Unpack
 
 from hvd.api import drop_in
-from hvd.base.errors import HVDError
+from hvd.base.errors import HVDError, RequestFault
 from hvd.base.settings import DraftSettings
 from hvd.bundle.predictor import Predictor
 from hvd.bundle.warm_cache import load_cache, save_cache
@@ -168,7 +168,12 @@ class Decoder:
                 batch.append(self._prepare(prompt, max_new_tokens, own))
             except HVDError as error:
                 raise HVDError(f"prompts[{number}]: {error}") from error
-        self._lock.run(self._engine_for([prepared.request for prepared in batch], int(batch_size)))
+        requests = [prepared.request for prepared in batch]
+        try:
+            self._lock.run(self._engine_for(requests, int(batch_size)))
+        except RequestFault as fault:
+            failed = (number for number, it in enumerate(requests) if it.fault is fault)
+            raise type(fault)(f"prompts[{next(failed, '?')}]: {fault}") from fault
         return [prepared.result() for prepared in batch]
 
     def __call__(
@@ -184,20 +189,22 @@ class Decoder:
         ours = self._runtime.model
         if not ours.stands_for(model):
             raise HVDError(
-                "This decoder was made for another model, or for other weights; "
+                "This decoder was made for another model, or for other weights or code; "
                 "make one with Decoder(model, tokenizer, predictor=...)."
             )
         # A copy of our model has not been told to pass its streamer on.
         inputs.setdefault("streamer", sys._getframe(1).f_locals.get("streamer"))
         drop_in.check(model, input_ids, generation_config, inputs)
         given = input_ids, logits_processor, stopping_criteria, generation_config
-        if cause := ours.target.drafts and drop_in.needs_stock_loop(ours, *given, inputs):
+        # Without drafts, transformers' loop does as well as ours, but it knows no rounded copy.
+        is_ours = bool(ours.target.drafts or ours.quantize)
+        if cause := is_ours and drop_in.needs_stock_loop(ours, *given, inputs):
             if ours.quantize:
                 raise HVDError(
                     f"{cause} needs transformers' own loop, which has no int8; drop one."
                 )
             warnings.warn(f"{cause} runs in transformers' own loop.", stacklevel=2)
-        if cause or not ours.target.drafts:
+        if cause or not is_ours:
             inputs.pop("tokenizer", None)
             return model._sample(*given, **inputs)
         call = drop_in.Call(ours, *given, inputs)
@@ -251,6 +258,7 @@ class Decoder:
     def _engine_for(
         self, requests: Sequence[Request], rows: int = 1, target: Target | None = None
     ) -> Engine:
+        self._runtime.model.check_unpatched()
         engine = Engine(self._runtime, self._policy, self._tenant, min(rows, len(requests)), target)
         engine.add(*requests)
         return engine

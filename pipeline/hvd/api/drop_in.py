@@ -134,6 +134,8 @@ class Call:
         processors = type(self._processors)(_for_row(each, row) for each in self._processors)
 
         def process(context: Tensor, logits: Tensor) -> Any:
+            for steps in kept.values():  # a pass that a draft has spoiled is run again
+                del steps[context.shape[1] - length :]
             if "logits" in kept:
                 kept["logits"].append(logits.to(device, copy=True))
             padded = torch.cat([ids[None, : len(padding)], context.to(device)], 1)

@@ -14,6 +14,14 @@ class HVDError(ValueError):
         return printable(super().__str__())  # it may quote a file, a bundle or a server
 
 
+class RequestFault(HVDError):
+    """One request has failed through no fault of its input, and the others go on."""
+
+
+class OutOfMemory(RequestFault):
+    """A request does not fit into the memory, even alone."""
+
+
 def printable(text: str) -> str:
     """The text with whatever a terminal would obey spelled out, as Python writes it."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)

@@ -43,6 +43,10 @@ class CompanionDrafter:
         vocabulary = min(drafter.vocabulary, companion.vocabulary)
         return cls(replace(drafter, vocabulary=vocabulary), companion.model, profile)
 
+    @property
+    def token_bytes(self) -> int:
+        return self.drafter.token_bytes + self.companion.sizes.token_bytes
+
     def capture(self, tokens: int) -> None:
         self.drafter.capture(tokens)
         self.companion.capture(tokens)

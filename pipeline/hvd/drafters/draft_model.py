@@ -42,6 +42,10 @@ class DraftModel:
     taps: Sequence[int] = ()
     reads_predictions: bool = False
 
+    @property
+    def token_bytes(self) -> int:
+        return self.model.sizes.token_bytes
+
     def capture(self, tokens: int) -> None:
         self.model.capture(tokens)
 

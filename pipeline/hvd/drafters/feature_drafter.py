@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,7 +18,8 @@ from hvd.drafters.interface import Prefixes
 from hvd.native.logits import Predictions
 from hvd.requests.request import Request
 from hvd.targets.interface import Block, Scores
-from hvd.targets.lean.graphs import graphs_on, span_of, spans_up_to
+from hvd.targets.lean.graphs import Graphs, graphs_on, span_of, spans_up_to
+from hvd.targets.slots import by_similar_length
 
 
 class FeatureDrafter(ABC):
@@ -37,6 +39,11 @@ class FeatureDrafter(ABC):
     @property
     @abstractmethod
     def state_size(self) -> int: ...
+
+    @property
+    def token_bytes(self) -> int:
+        _, heads, _, dim = self._static.shape
+        return heads * dim * self._static.itemsize
 
     @abstractmethod
     def new_rows(self) -> FeatureRows: ...
@@ -60,9 +67,31 @@ class FeatureDrafter(ABC):
     def grow(
         self, asked: Sequence[FeatureRows], roots: Sequence[int], states: Tensor
     ) -> Candidates:
+        """Requests are padded to the longest, so only similar ones draft together."""
+        groups = by_similar_length({number: it.committed for number, it in enumerate(asked)})
+        if len(groups) == 1:
+            return self._grow(asked, roots, states, self.graphs if len(asked) == 1 else None)
+        found = [
+            self._grow(
+                [asked[n] for n in group],
+                [roots[n] for n in group],
+                states[to_device(group, states.device)],
+                None,
+            )
+            for group in groups
+        ]
+        order = to_device(np.argsort(np.concatenate(groups)), states.device)
+        return Candidates(*(torch.cat(parts)[order] for parts in zip(*found, strict=True)))
+
+    def _grow(
+        self,
+        asked: Sequence[FeatureRows],
+        roots: Sequence[int],
+        states: Tensor,
+        graphs: Graphs | None,
+    ) -> Candidates:
         lengths, device = [[rows.committed] for rows in asked], self._static.device
         span = max(lengths)[0] + self.speculative
-        graphs = self.graphs if len(asked) == 1 else None
         if graphs is not None:
             span = span_of(span)
             if span > self._static.shape[2]:

@@ -48,6 +48,10 @@ class Drafter(Protocol):
     def reads_predictions(self) -> bool:
         """Whether `observe` needs the target's likeliest tokens."""
 
+    @property
+    def token_bytes(self) -> int:
+        """The memory that it holds for each token of a request."""
+
     def capture(self, tokens: int) -> None:
         """Captures now any graphs that a request of so many tokens could need."""
 

@@ -29,6 +29,7 @@ class TokenRecycling:
     draft_tokens: int
     taps: Sequence[int] = ()
     reads_predictions: bool = True
+    token_bytes: int = 0
 
     def capture(self, tokens: int) -> None:
         """It runs on the host."""

@@ -40,8 +40,9 @@ class EngineLock:
         try:
             while not engine.is_idle:
                 with self.held():
-                    engine.step()
-                yield
+                    has_news = bool(engine.step())
+                if has_news:
+                    yield
         finally:
             if not engine.is_idle:  # the collector may run this in any thread, without the lock
                 self._abandoned.append(engine)

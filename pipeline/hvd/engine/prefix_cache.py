@@ -50,7 +50,22 @@ class PrefixCache:
         kept.append(conversation)
         del kept[:-MOST_CONVERSATIONS]
         while self.size > self.most_bytes:
-            min(filter(None, self._kept.values()), key=lambda each: each[0].order).pop(0)
+            self.drop_oldest()
+
+    def drop_oldest(self) -> bool:
+        """Returns whether there was one."""
+        if lists := [kept for kept in self._kept.values() if kept]:
+            min(lists, key=lambda kept: kept[0].order).pop(0)
+        return bool(lists)
+
+    def touch(self, tenant: Tenant, prompt: Tokens) -> None:
+        """The conversation that this prompt will go on from becomes the newest."""
+        length, found = self.find(tenant, prompt)
+        if found and length:
+            self._kept[tenant].remove(found)
+            self._kept[tenant].append(
+                Conversation(found.tokens, found.prompt_length, found.prefixes)
+            )
 
     def find(self, tenant: Tenant, prompt: Tokens) -> tuple[int, Conversation | None]:
         """The most tokens that a kept conversation saves, and the newest one that does."""

@@ -18,6 +18,7 @@ class Readout(NamedTuple):
     choices: list[int]  # the target's token after each of the tree's first nodes
     predictions: Predictions | None  # after every node
     keys: Keys | None  # of the states after the last unseen tokens, and then after every node
+    peaks: Sequence[float] = ()  # each node's highest logit, if they lie on a device
 
     def keys_along(
         self, tree: Tree, path: Sequence[int], tokens: Sequence[int], end: int
@@ -48,15 +49,21 @@ def read_out(
         hidden = scores[row].hidden
         assert hidden is not None
         wanted.append(signs_of(hidden[-len(block.tree) - MOST_OF_PROMPT :, -key_columns:]))
+    on_device = not next(iter(logits.values())).is_cpu
+    if on_device:
+        wanted.append(torch.cat([each.amax(1) for each in logits.values()]).float())
     if with_predictions:
         wanted += top_on_device(torch.cat([*logits.values()]))
-    arrays, readouts, end = to_host(wanted), {}, 0
-    of_all = Predictions(*arrays[-2:]) if with_predictions else None
+    arrays, readouts, end, of_all = to_host(wanted), {}, 0, None
+    if with_predictions:  # a tenant keeps them, so it must not get the NaN of a rejected node
+        chances, ids = arrays.pop(), arrays.pop()
+        of_all = Predictions(ids, np.fmax(chances, 0))
     for number, (row, block) in enumerate(blocks.items()):
         first, end = end, end + len(block.tree)
         predictions = of_all and of_all.rows(slice(first, end))
         keys = as_keys(arrays[len(blocks) + number]) if key_columns else None
-        readouts[row] = Readout(arrays[number].tolist(), predictions, keys)
+        peaks = arrays[-1][first:end].tolist() if on_device else ()
+        readouts[row] = Readout(arrays[number].tolist(), predictions, keys, peaks)
     return readouts
 
 

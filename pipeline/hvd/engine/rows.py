@@ -8,8 +8,9 @@ from hvd.drafters.interface import Drafter, Drafting, Prefixes
 from hvd.engine.prefix_cache import Conversation, PrefixCache, cut, reusable
 from hvd.engine.tenant import Tenant
 from hvd.requests.request import Request
+from hvd.targets.handover import Handover
 from hvd.targets.interface import Target
-from hvd.targets.slots import MOST_UNSEEN, ResumableSession, prefix_of, restart_from
+from hvd.targets.slots import ResumableSession, SlotSession, prefix_of, restart_from
 
 _WORTH_WAITING_FOR = 64  # tokens of a prompt that another request is about to read
 
@@ -29,8 +30,8 @@ class Rows:
     ) -> None:
         self.count, self._tenant, self._cache = count, tenant, cache
         self.requests: dict[int, Request] = {}  # by row, oldest first
-        # Rows are padded to a short new prompt.
-        self.target = target.open(count, expected + (MOST_UNSEEN if count > 1 else 0), taps)
+        self.have_drafted: set[int] = set()  # the rows whose prompt the drafter has read
+        self.target = target.open(count, expected, taps)
         self.drafting: Drafting | None = None
         if drafter:
             self.drafting = drafter.open(count, tenant.learned.successors, tenant.learned.learns)
@@ -46,29 +47,52 @@ class Rows:
             *(self.drafting.prefixes(row) if self.drafting else ()),
         ]
 
-    def known_prefixes(self, prompt: Sequence[int], may_wait: bool) -> Prefixes | None:
-        """From a kept conversation or a running request. None if much more is about to be read."""
+    def should_wait(self, prompt: Sequence[int]) -> bool:
+        """Whether a running request is about to read much more of the prompt than is known."""
+        if not self._remembers:
+            return False
+        ids, lengths = np.array(prompt), self.target.lengths
+        alike = {row: reusable(other.tokens, ids) for row, other in self.requests.items()}
+        ready = (min(alike[row], lengths[row]) for row in alike)
+        known = max([self._cache.find(self._tenant, ids)[0], *ready])
+        return max(alike.values(), default=0) >= known + _WORTH_WAITING_FOR
+
+    def known_prefixes(self, prompt: Sequence[int]) -> Prefixes:
+        """From a kept conversation or a running request."""
         if not self._remembers:
             return ()
         ids, lengths = np.array(prompt), self.target.lengths
         length, kept = self._cache.find(self._tenant, ids)
-        alike = {row: reusable(other.tokens, ids) for row, other in self.requests.items()}
-        ready = {row: min(alike[row], lengths[row]) for row in alike}
-        most = max([length, *ready.values()])
-        if may_wait and max(alike.values(), default=0) >= most + _WORTH_WAITING_FOR:
-            return None
-        if most > length:
+        ready = {
+            row: min(reusable(it.tokens, ids), lengths[row]) for row, it in self.requests.items()
+        }
+        if (most := max(ready.values(), default=0)) > length:
             return cut(self.prefixes(max(ready, key=ready.__getitem__)), most, is_shared=True)
         return self._cache.take(self._tenant, kept, length) if kept and length else ()
 
-    def start(self, request: Request, prefixes: Prefixes, expected: int) -> int:
-        """Returns its row."""
-        row = min(set(range(self.count)) - self.requests.keys())
+    def start(
+        self, request: Request, prefixes: Prefixes, expected: int, row: int | None = None
+    ) -> int:
+        """Returns its row, which is the first free one unless it is given."""
+        if row is None:
+            row = min(set(range(self.count)) - self.requests.keys())
         restart_from(self.target, row, prefixes[0] if prefixes else None, expected)
         if self.drafting:
             self.drafting.start(row, prefixes[1:] if self.target.lengths[row] else ())
         self.requests[row] = request
+        self.have_drafted.discard(row)
         return row
+
+    def grow(self, row: int, tokens: int) -> None:
+        if isinstance(self.target, SlotSession):
+            self.target.expect(row, tokens)
+
+    def clear(self, row: int) -> None:
+        """Gives an ended row's memory back, unless a caller's cache is to be filled from it."""
+        if not isinstance(self.target, Handover):
+            self.target.restart(row)
+        if self.drafting:
+            self.drafting.start(row)
 
     def end(self, row: int, keeps: bool) -> None:
         request, length = self.requests.pop(row), self.target.lengths[row]

@@ -11,6 +11,7 @@ from hvd.allocation.policy import DrafterRole, Policy
 from hvd.bundle.warm_cache import WarmCache
 from hvd.drafters.interface import Drafter
 from hvd.drafters.recycling import TokenRecycling
+from hvd.engine.budget import MemoryBudget
 from hvd.engine.prefix_cache import PrefixCache
 from hvd.engine.tenant import Tenant
 from hvd.targets.loading import tokenizer_fingerprint
@@ -33,6 +34,7 @@ class Runtime:
 
     def __post_init__(self) -> None:
         self.prefix_cache = PrefixCache(self.model.target.device)
+        self.budget = MemoryBudget(self.model, self.prefix_cache)
 
     @cached_property
     def grammars(self) -> "GrammarCompiler":

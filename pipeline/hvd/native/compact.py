@@ -48,15 +48,15 @@ class PanelLinear:
         aligned = memory[-memory.ctypes.data % _LINE :][: len(memory) - _LINE]
         self.panels = torch.from_numpy(aligned).view(torch.int32).view(size)
         self.padded_width = size[0] * 2 * lanes
-        self._bias = torch.zeros(self.padded_width, dtype=torch.float32, device="cpu")
+        self.bias = torch.zeros(self.padded_width, dtype=torch.float32, device="cpu")
         if bias is not None:
-            self._bias[: self._width] = bias
+            self.bias[: self._width] = bias
 
     @property
     def matrix(self) -> tuple[int, ...]:
         """A MATRIX, valid while this layer lives."""
         sizes = self._depth, self.padded_width, self.panels.shape[2]
-        return place(self.panels), place(self._bias), *sizes, self.kind
+        return place(self.panels), place(self.bias), *sizes, self.kind
 
     def __call__(self, inputs: Tensor) -> Tensor:
         """`inputs` is [rows, depth]."""

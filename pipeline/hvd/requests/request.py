@@ -1,11 +1,14 @@
 """A request, while it is decoded."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from typing import NamedTuple
 
 from torch import Tensor
 
+from hvd.base.errors import RequestFault
 from hvd.base.tree import Source, Tree
 from hvd.cache.suffix_cache import NO_HINTS, Hints
 from hvd.native.logits import best_tokens
@@ -54,6 +57,10 @@ class Request:
     hints: Hints = NO_HINTS
     top_logprobs: int | None = None  # how many it wants beside the chosen token's; None for none
     cached_tokens: int = 0  # of the prompt, whose keys and values were there already
+    arrival: int = field(default_factory=count().__next__, init=False)
+    has_started: bool = field(default=False, init=False)
+    may_draft: bool = field(default=True, init=False)  # until a pass has given it no numbers
+    fault: RequestFault | None = field(default=None, init=False)  # that has ended it
 
     @property
     def room(self) -> int:
@@ -75,8 +82,13 @@ class Request:
         nodes = 1 if logits.is_cpu else self.rules.most_ahead
         return self.rules.choose(logits[:nodes], self.tokens, tree.depths[:nodes])
 
-    def accept(self, tree: Tree, logits: Tensor, choices: Sequence[int]) -> Cycle:
-        """Follows the target's choices down the tree, and appends them as a new cycle."""
+    def accept(
+        self, tree: Tree, logits: Tensor, choices: Sequence[int], peaks: Sequence[float] = ()
+    ) -> Cycle:
+        """Follows the target's choices down the tree, and appends them as a new cycle.
+
+        It stops before a node without sound logits, which is then the next pass's root.
+        """
         rules, tokens = self.rules, self.tokens
         path: list[int] = []
         node: int | None = 0
@@ -90,6 +102,8 @@ class Request:
             rules.advance(tokens[-1])
             finish_reason = rules.finish_reason(tokens)
             node = tree.child(node, tokens[-1])
+            if node is not None and not is_sound(logits, node, peaks):
+                break
         cycle = Cycle(tokens[-len(path) :], tree, path, finish_reason)
         if self.top_logprobs is not None:
             cycle.logprobs = _logprobs(logits[path], cycle.tokens, self.top_logprobs)
@@ -97,8 +111,16 @@ class Request:
         return cycle
 
 
-def _logprobs(logits: Tensor, tokens: Sequence[int], count: int) -> list[Logprobs]:
+def is_sound(logits: Tensor, node: int, peaks: Sequence[float]) -> bool:
+    """Whether a node's logits make a distribution. Their maximum shows any NaN or infinity.
+
+    A device sends the maxima of all nodes as `peaks`. On a CPU, only nodes that are reached count.
+    """
+    return math.isfinite(peaks[node] if peaks else logits[node].float().numpy().max())
+
+
+def _logprobs(logits: Tensor, tokens: Sequence[int], most: int) -> list[Logprobs]:
     logs = logits.float().log_softmax(1).nan_to_num(_LEAST_LOGPROB).clamp(min=_LEAST_LOGPROB)
-    chosen, (values, ids) = logs[range(len(tokens)), tokens], logs.topk(count)
+    chosen, (values, ids) = logs[range(len(tokens)), tokens], logs.topk(most)
     rows = zip(chosen.tolist(), ids.tolist(), values.tolist(), strict=True)
     return [Logprobs(own, [*zip(*top, strict=True)]) for own, *top in rows]

@@ -15,7 +15,7 @@ from hvd.targets.stock import PLAIN_LAYERS, StockSession, StockTarget
 
 
 def can_hand_over(target: Target, cache: Any, mask: Tensor) -> bool:
-    if type(cache) is not DynamicCache or cache.offloading:
+    if type(cache) is not DynamicCache or cache.offloading or not target.drafts:
         return False
     if isinstance(target, StockTarget):  # it works on the cache itself
         return len(mask) == 1 and bool(mask.all())
@@ -39,6 +39,7 @@ class Handover:
     def restart(self, row: int) -> None:
         session, padding = self._session, self._paddings[row]
         session.restart(row)
+        self.lengths[row] = 0
         if isinstance(session, StockSession):
             session.adopt(row, self._cache)
         elif isinstance(session, SlotSession) and self._past > padding:

@@ -5,18 +5,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, DynamicLayer
 
-from hvd.base.transfers import to_device
 from hvd.targets.interface import Block, Drafts, Scores, Session
 from hvd.targets.limits import rotation_switch
-from hvd.targets.slots import Inputs, KeysAndValues, SlotSession, pad_blocks, visible_keys
+from hvd.targets.pooled_cache import HALVES, PooledCache
+from hvd.targets.slots import (
+    Inputs,
+    KeysAndValues,
+    SlotSession,
+    by_similar_length,
+    pad_blocks,
+    visible_keys,
+)
 from hvd.targets.stock import OwnPass
 
 # Config keys of attention that depends on a key's place in the cache, which a tree scrambles.
 _PLACE_BOUND = ("window_size", "attention_chunk_size", "alibi", "attn_temperature_tuning")
 _FULL, _SLIDING = "full_attention", "sliding_attention"
-_HALVES = ("keys", "values")
 
 
 def takes_masks(own_pass: OwnPass) -> bool:
@@ -53,25 +58,52 @@ class MaskedSession(SlotSession):
         super().__init__(rows)
         self._target = target
         self._taps = taps
-        self._cache = _SlotCache(rows, tokens, target.own_pass.config.num_hidden_layers)
+        self._cache = PooledCache(rows, target.own_pass.config.num_hidden_layers)
+        self._expected = [tokens] * rows
+
+    def restart(self, row: int) -> None:
+        self.lengths[row], rooms = 0, self._cache.rooms
+        if rooms[row]:
+            self._cache.resize([0 if other == row else it for other, it in enumerate(rooms)])
+
+    def expect(self, row: int, tokens: int) -> None:
+        self._expected[row] = tokens
 
     def _memory_of(self, row: int) -> Sequence[Tensor]:
-        return [memory[row] for memory in self._cache.memories.values()]
+        return list(self._cache.of_row(row).values())
 
     def _reserve(self, row: int, tokens: int, like: KeysAndValues) -> None:
+        self._make_room({row: tokens})
         for layer, halves in like.items():
-            for name, half in zip(_HALVES, halves, strict=True):
-                self._cache.room((layer, name), tokens, half)
+            for name, half in zip(HALVES, halves, strict=True):
+                self._cache.pool((layer, name), half)
+
+    def _make_room(self, needed: Mapping[int, int]) -> None:
+        rooms = list(self._cache.rooms)
+        for row, tokens in needed.items():
+            if tokens > rooms[row]:
+                expected = self._expected[row]
+                rooms[row] = expected if tokens <= expected else max(tokens, rooms[row] * 3 // 2)
+        if rooms != self._cache.rooms:
+            self._cache.resize(rooms)
 
     def _layers_of(self, row: int) -> KeysAndValues:
-        memories = self._cache.memories
-        return {layer: [memories[layer, name][row] for name in _HALVES] for layer, _ in memories}
+        memories = self._cache.of_row(row)
+        return {layer: [memories[layer, name] for name in HALVES] for layer, _ in memories}
 
     def _score(self, blocks: Mapping[int, Block]) -> dict[int, Scores]:
+        """The model's attention pads rows to the longest, so only similar ones share a pass."""
+        ends = {row: self.lengths[row] + len(block) for row, block in blocks.items()}
+        self._make_room(ends)
+        groups = ({row: blocks[row] for row in group} for group in by_similar_length(ends))
+        return {row: it for group in groups for row, it in self._score_padded(group).items()}
+
+    def _score_padded(self, blocks: Mapping[int, Block]) -> dict[int, Scores]:
         device, starts = self._target.device, [self.lengths[row] for row in blocks]
         width = max(map(len, blocks.values()))
         inputs = pad_blocks(list(blocks.values()), starts, width).to(device)
-        self._cache.aim(list(blocks), inputs.slots, max(starts) + width)
+        spans = zip(blocks.items(), starts, strict=True)
+        self._cache.aim({row: range(at, at + len(block)) for (row, block), at in spans}, device)
         skipped = min(len(block.unseen) for block in blocks.values())
         _, logits, tapped = self._target.own_pass(
             self._cache,
@@ -104,43 +136,3 @@ class MaskedSession(SlotSession):
             mask = visible.new_full(visible.shape, torch.finfo(dtype).min, dtype=dtype)
             masks[kind] = mask.masked_fill_(visible, 0)[:, None]
         return masks if len(masks) > 1 else masks[kind]
-
-
-class _SlotCache(Cache):
-    """Writes the keys and values of a pass where `aim` said, and returns those rows' memory."""
-
-    def __init__(self, rows: int, tokens: int, layers: int) -> None:
-        # A model that adds layers to its cache fails on a tuple, and so takes another path.
-        fixed: Any = tuple(DynamicLayer() for _ in range(layers))
-        super().__init__(layers=fixed)
-        self.memories: dict[tuple[int, str], Tensor] = {}
-        self._shape = rows, tokens
-
-    def aim(self, rows: list[int], slots: Tensor, span: int) -> None:
-        self._rows, self._slots, self._span = to_device(rows, slots.device), slots, span
-        self._run = (
-            slice(rows[0], rows[-1] + 1) if rows == [*range(rows[0], rows[-1] + 1)] else None
-        )
-
-    def update(
-        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
-    ) -> tuple[Tensor, Tensor]:
-        keys = self._store((layer_idx, "keys"), key_states)
-        return keys, self._store((layer_idx, "values"), value_states)
-
-    def room(self, name: tuple[int, str], span: int, like: Tensor) -> Tensor:
-        memory = old = self.memories.get(name)
-        if memory is None or span > memory.shape[2]:
-            rows, tokens = self._shape
-            tokens = tokens if span <= tokens else span * 3 // 2
-            memory = like.new_zeros(rows, like.shape[-3], tokens, like.shape[-1])
-            self.memories[name] = memory
-            if old is not None:
-                memory[:, :, : old.shape[2]] = old
-        return memory
-
-    def _store(self, name: tuple[int, str], new: Tensor) -> Tensor:
-        memory = self.room(name, self._span, new)
-        chosen = self._rows.to(new.device)  # a model may lie on several devices
-        memory[chosen[:, None], :, self._slots.to(new.device)] = new.transpose(1, 2)
-        return memory[self._run or chosen, :, : self._span]

@@ -16,12 +16,14 @@ from hvd.targets.interface import Block, Target
 from hvd.targets.lean.fixed import FixedTarget
 from hvd.targets.lean.int8 import check_quantize, is_int8, quantized_copy
 from hvd.targets.lean.model import is_supported
+from hvd.targets.lean.originals import is_original
 from hvd.targets.lean.session import LeanTarget
 from hvd.targets.limits import rotation_switch
 from hvd.targets.loading import context_limit
 from hvd.targets.native import NativeTarget
 from hvd.targets.probes import probed_taps
 from hvd.targets.select import make_target
+from hvd.targets.sizes import Sizes
 from hvd.targets.stock import StockTarget
 
 _SAMPLED = 64  # numbers of each weight, to tell models apart
@@ -51,13 +53,13 @@ class Model:
         self.vocabulary, self.width = self._embedding.shape
         lean = target.model if isinstance(target, LeanTarget | NativeTarget) else None
         # From final hidden states to logits. A packed copy is shared, and not made twice.
-        self.output_layer = lean.output_layer if lean else loaded.get_output_embeddings()
+        self.output_layer = lean.output_layer if lean else running.get_output_embeddings()
         self.logit_count: int = self.config.vocab_size if lean else _count_logits(target)
         # Whether it can forget committed tokens, which a recurrent state cannot.
         self.rewinds = (
             target.own_pass.only_attends if isinstance(target, StockTarget) else bool(target.drafts)
         )
-        self._sample = _weight_sample(loaded) if lean else None
+        self._sample = _weight_sample(loaded) if lean or running is not loaded else None
 
     @property
     def generation_config(self) -> Any:
@@ -81,6 +83,19 @@ class Model:
         if isinstance(self.target, LeanTarget | NativeTarget):
             return layers // 2, layers
         return probed_taps(self.target, (layers // 2, layers), self.width)
+
+    @cached_property
+    def sizes(self) -> Sizes:
+        return Sizes.of(self.target, self.config, self.dtype, self.logit_count)
+
+    def check_unpatched(self) -> None:
+        """Our pass would ignore a later patch. An int8 model is a copy, which none can mean."""
+        stock = self._stock()
+        if self._sample is not None and not self.quantize and stock and not is_original(stock):
+            raise HVDError(
+                "The model has got a hook or another forward since this decoder was made; "
+                "make a new Decoder, which will run the model's own forward pass."
+            )
 
     def stands_for(self, stock: Any) -> bool:
         """The lean pass may hold a copy of the weights, which later changes do not reach."""

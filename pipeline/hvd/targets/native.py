@@ -8,17 +8,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hvd.base.host_memory import zeros
 from hvd.native import forward
 from hvd.native.attention import scratch_size
 from hvd.native.compact import INT8, PanelLinear
 from hvd.native.int8_blocks import BLOCK, BLOCK_WORDS
 from hvd.native.job import JOB, LAYER, QUERIES, ROW
 from hvd.native.threads import ThreadBudget, on_all_threads, place, yield_address
-from hvd.targets.interface import Block, Drafts, Prefix, Scores, Session
+from hvd.targets.interface import Block, Drafts, Scores, Session
 from hvd.targets.lean.model import Layer, LeanModel
-from hvd.targets.slots import PROMPT_CHUNK, KeysAndValues, ResumableSession, by_row
+from hvd.targets.own_memory import OwnMemorySession
+from hvd.targets.slots import PROMPT_CHUNK, by_row
 
 _ALIGNMENT = 32  # the widest panel, and two vectors for the halves of a rotation
+_LARGEST_HALF_KEY = 16  # up to it, float16 rounds a key by under 0.004
 
 
 def runs_natively(model: LeanModel) -> bool:
@@ -69,6 +72,8 @@ class NativeTarget:
         self._head, self._final_norm = model.output_layer, model.final_norm.float().contiguous()
         self._threads = ThreadBudget()
         self.is_int8 = self._head.kind == INT8
+        # Beside int8 weights, float32 keys and values would soon be most of what a pass reads.
+        self._stores_halves = self.is_int8 and not _has_large_keys(model)
 
     def __deepcopy__(self, copies: object) -> "NativeTarget":
         return self  # it never changes, and a copy's records would point into this one's weights
@@ -77,10 +82,9 @@ class NativeTarget:
         return NativeSession(self, rows, tokens, taps)
 
     def new_memory(self, tokens: int) -> Tensor:
-        """Beside int8 weights, float32 keys and values would soon be most of what a pass reads."""
-        model, dtype = self.model, torch.float16 if self.is_int8 else torch.float32
+        model, dtype = self.model, torch.float16 if self._stores_halves else torch.float32
         shape = len(model.layers), 2 * model.kv_heads, tokens, model.head_dim
-        return torch.empty(shape, dtype=dtype, device="cpu")
+        return zeros(shape, dtype, self.device)
 
     def run(
         self, blocks: Sequence[tuple[Block, int, Tensor]], taps: Sequence[int]
@@ -125,7 +129,7 @@ class NativeTarget:
             "kv_heads": model.kv_heads,
             "dim": model.head_dim,
             "lanes": self._lanes,
-            "stored": model.head_dim // (1 + self.is_int8),
+            "stored": model.head_dim // (1 + self._stores_halves),
             "head": self._head.matrix,
             "blocks": place(blocks_of_inputs),
             "node_count": nodes,
@@ -156,39 +160,15 @@ class NativeTarget:
         return np.array(rows, ROW), np.array(queries, QUERIES)
 
 
-class NativeSession(ResumableSession):
-    """Nothing is padded: each row has its own memory, and none past a block's end is read."""
-
+class NativeSession(OwnMemorySession):
     def __init__(self, target: NativeTarget, rows: int, tokens: int, taps: Sequence[int]) -> None:
-        super().__init__(rows)
-        self._memories = [target.new_memory(0)] * rows
-        self._expected = [tokens] * rows
+        super().__init__(rows, tokens, target.new_memory)
         self._target = target
         self._taps = taps
-
-    def restart(self, row: int) -> None:
-        self._memories[row], self.lengths[row] = self._target.new_memory(0), 0
-
-    def prefix(self, row: int) -> Prefix:
-        return Prefix(self._memories[row], self.lengths[row])
-
-    def expect(self, row: int, tokens: int) -> None:
-        self._expected[row] = tokens
-
-    def resume(self, row: int, prefix: Prefix) -> None:
-        self._memories[row], self.lengths[row] = prefix.memory, prefix.length
-        if prefix.is_shared:
-            self._move(row, max(prefix.length, self._expected[row]))
 
     def _to_share_a_pass(self, blocks: Mapping[int, Block]) -> Mapping[int, Block]:
         fits = sum(len(block.unseen) for block in blocks.values()) <= PROMPT_CHUNK
         return blocks if fits else super()._to_share_a_pass(blocks)
-
-    def _memory_of(self, row: int) -> Sequence[Tensor]:
-        return [self._memories[row]]
-
-    def _reserve(self, row: int, tokens: int, like: KeysAndValues) -> None:
-        self._room(row, tokens)
 
     def _score(self, blocks: Mapping[int, Block]) -> dict[int, Scores]:
         model = self._target.model
@@ -198,16 +178,15 @@ class NativeSession(ResumableSession):
         )
         return by_row(logits, tapped.to(model.dtype) if self._taps else None, blocks)
 
-    def _room(self, row: int, more: int) -> Tensor:
-        room, needed = self._memories[row].shape[2], self.lengths[row] + more
-        if needed > room:
-            self._move(row, max(needed, self._expected[row], room * 3 // 2))
-        return self._memories[row]
 
-    def _move(self, row: int, room: int) -> None:
-        old, length = self._memories[row], self.lengths[row]
-        self._memories[row] = self._target.new_memory(room)
-        self._memories[row][:, :, :length] = old[:, :, :length]
+def _has_large_keys(model: LeanModel) -> bool:
+    """A large bias leaves float16 too few digits for what tells one key from another.
+
+    The query's bias then multiplies the error, and attention goes to the wrong tokens.
+    """
+    keys = slice(model.heads * model.head_dim, (model.heads + model.kv_heads) * model.head_dim)
+    biases = (layer.qkv.bias[keys] for layer in model.layers if isinstance(layer.qkv, PanelLinear))
+    return any(bias.abs().max() > _LARGEST_HALF_KEY for bias in biases)
 
 
 def _matrices(layer: Layer) -> tuple[object, ...]:

@@ -31,10 +31,7 @@ class Probe(NamedTuple):
         tokens = _varied_tokens(model, _SHORTEST_PROMPT + _STEPS - 1)
         with evaluating(model):
             logits = model(torch.tensor([tokens], device=model.device)).logits[0, -_STEPS:]
-        # The least difference in an activation may round it to another integer.
-        return cls(
-            tokens, logits, _TOLERANCE.get(torch.bfloat16 if is_int8(model) else model.dtype, 1e-3)
-        )
+        return cls(tokens, logits, _tolerance(model))
 
     @classmethod
     def by_generate(cls, model: Any, prompt: int, steps: int) -> Self:
@@ -49,7 +46,7 @@ class Probe(NamedTuple):
             output_logits=True,
             return_dict_in_generate=True,
         )
-        return cls(tokens[:-1], torch.cat(output.logits), _TOLERANCE.get(model.dtype, 1e-3))
+        return cls(tokens[:-1], torch.cat(output.logits), _tolerance(model))
 
     def passes(self, target: Target) -> bool:
         """Verify drafts of a few lengths, keep the right part of each, and go on."""
@@ -62,10 +59,15 @@ class Probe(NamedTuple):
             session.keep(0, path)
             unseen, rest = [], rest[len(path) :]
         # Some models ban tokens with the lowest number that there is.
-        counted = self.logits.float() > -1e4
+        counted = (self.logits.float() > -1e4) & self.logits.isfinite()
         ours, theirs = torch.cat(rows).float()[counted], self.logits.float()[counted]
         error = (ours - theirs).square().mean().sqrt()
         return not len(theirs) or bool(error <= self.tolerance * theirs.std())
+
+
+def _tolerance(model: Any) -> float:
+    """In int8, the least difference in an activation may round it to another integer."""
+    return _TOLERANCE.get(torch.bfloat16 if is_int8(model) else model.dtype, 1e-3)
 
 
 def probes_across(model: Any, limit: int) -> list[Probe]:

@@ -55,6 +55,8 @@ def make_target(model: Any, only_drafts: bool = False) -> Target:
             if all(probe.passes(target) for probe in probes):
                 break
     else:
+        if not all(probe.logits.max().isfinite() for probe in probes):
+            raise HVDError(f"The logits of this {name} are NaN or infinite; check its weights.")
         raise _refusal(model, "its generate works in a way of its own")
     if not target.drafts:
         cause = "cannot verify a draft and roll it back"

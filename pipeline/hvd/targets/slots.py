@@ -13,6 +13,7 @@ from hvd.targets.interface import Block, Prefix, Scores, Session
 
 PROMPT_CHUNK = 512  # bounds the mask and the activations of a long prompt
 MOST_UNSEEN = 16  # in a shared pass; prompts differ too much in length to be padded to one
+_HARMLESS_PADDING = 1024  # positions
 
 # By layer, one sequence's keys and its values, each as [heads, positions, head size].
 KeysAndValues = Mapping[int, Sequence[Tensor]]
@@ -30,7 +31,7 @@ class SlotSession(ABC):
 
     @abstractmethod
     def _score(self, blocks: Mapping[int, Block]) -> dict[int, Scores]:
-        """One pass. It may scribble past the length of any row between those of `blocks`."""
+        """One pass. It may scribble past the end of a block."""
 
     @abstractmethod
     def _reserve(self, row: int, tokens: int, like: KeysAndValues) -> None:
@@ -72,10 +73,12 @@ class SlotSession(ABC):
     def rewind(self, row: int, tokens: int) -> None:
         self.lengths[row] -= tokens
 
-    def restart(self, row: int) -> None:
-        for memory in self._memory_of(row):
-            memory.zero_()  # even a masked NaN would reach the next sequence
-        self.lengths[row] = 0
+    @abstractmethod
+    def restart(self, row: int) -> None: ...
+
+    @abstractmethod
+    def expect(self, row: int, tokens: int) -> None:
+        """The row is to have room for so many tokens, which is no limit."""
 
     def _to_share_a_pass(self, blocks: Mapping[int, Block]) -> Mapping[int, Block]:
         return {row: block for row, block in blocks.items() if len(block.unseen) <= MOST_UNSEEN}
@@ -108,9 +111,6 @@ class ResumableSession(SlotSession):
     def resume(self, row: int, prefix: Prefix) -> None:
         """Starts an empty row from the prefix."""
 
-    def expect(self, row: int, tokens: int) -> None:
-        """The row's final length, which is no limit."""
-
 
 def prefix_of(session: Session, row: int) -> Prefix | None:
     return session.prefix(row) if isinstance(session, ResumableSession) else None
@@ -118,10 +118,9 @@ def prefix_of(session: Session, row: int) -> Prefix | None:
 
 def restart_from(session: Session, row: int, prefix: Prefix | None, expected: int = 0) -> None:
     session.restart(row)
-    if not isinstance(session, ResumableSession):
-        return
-    session.expect(row, expected)
-    if prefix and prefix.length:
+    if isinstance(session, SlotSession):
+        session.expect(row, expected)
+    if isinstance(session, ResumableSession) and prefix and prefix.length:
         # An overflow spoils all of its pass. Wherever it began, it shows in the last layer.
         is_sound = prefix.memory[-1, -1, : prefix.length].isfinite().all()
         if is_sound:
@@ -151,19 +150,29 @@ def visible_keys(starts: Tensor, ancestry: Tensor, span: int) -> Tensor:
     return (keys < starts)[:, None].repeat(1, tokens, 1).scatter_(2, places, ancestry)
 
 
-def pad_blocks(blocks: Sequence[Block | None], starts: Sequence[int], width: int) -> Inputs:
+def pad_blocks(blocks: Sequence[Block], starts: Sequence[int], width: int) -> Inputs:
     """On the host. Padding attends to itself, and no real token attends to it."""
     tokens = np.zeros((len(blocks), width), np.int64)
     positions = np.zeros_like(tokens)
     ancestry = np.tile(np.eye(width, dtype=np.bool_), (len(blocks), 1, 1))
     for row, (block, start) in enumerate(zip(blocks, starts, strict=True)):
-        if block:
-            tokens[row, : len(block)] = block.tokens
-            positions[row, : len(block)] = np.add(block.depths, start)
-            if len(block) > 1:
-                ancestry[row, : len(block), : len(block)] = block.ancestry()
+        tokens[row] = block.tree.tokens[0]  # another token might overflow, even where it is masked
+        tokens[row, : len(block)] = block.tokens
+        positions[row, : len(block)] = np.add(block.depths, start)
+        if len(block) > 1:
+            ancestry[row, : len(block), : len(block)] = block.ancestry()
     parts = (tokens, positions, ancestry, np.array(starts, np.int64)[:, None])
     return Inputs(*(torch.from_numpy(part) for part in parts))
+
+
+def by_similar_length(lengths: Mapping[int, int]) -> list[list[int]]:
+    """Groups of rows, so that padding a row to the longest of its group adds little."""
+    groups: list[list[int]] = []
+    for row in sorted(lengths, key=lengths.__getitem__, reverse=True):
+        if not groups or lengths[groups[-1][0]] > 2 * lengths[row] + _HARMLESS_PADDING:
+            groups.append([])
+        groups[-1].append(row)
+    return [sorted(group) for group in groups]
 
 
 def tree_rows(hidden: Tensor, blocks: Mapping[int, Block]) -> Tensor:

@@ -58,7 +58,10 @@ class Footprint:
         if not target.quantize:
             return cls.of(config, DTYPES[target.dtype])
         size = cls.of(config, torch.float32)
-        return replace(size, kv_bytes_per_token=size.kv_bytes_per_token // 2, is_int8=True)
+        # Large biases need keys in float32, and only the weights tell how large they are.
+        has_biases = config.model_type == "qwen2" or getattr(config, "attention_bias", False)
+        stored = size.kv_bytes_per_token // (1 if has_biases else 2)
+        return replace(size, kv_bytes_per_token=stored, is_int8=True)
 
     @property
     def weight_bytes(self) -> int:
@@ -72,7 +75,7 @@ class Footprint:
 
     def batch_bytes(self, device: torch.device, rows: int, prompt: int, output: int) -> int:
         """Beside the model: the keys and values of `rows` such requests, and their widest pass."""
-        size, tokens = self.bytes_per_number, prompt + output + MOST_UNSEEN
+        size, tokens = self.bytes_per_number, prompt + output
         if rows == 1 and device.type != "cpu":
             tokens = span_of(prompt + output)
         chunk = min(prompt, PROMPT_CHUNK)

@@ -94,15 +94,17 @@ def _prompt(bench: Bench, length: int, seed: int) -> list[int]:
 
 
 def check_memory(bench: Bench) -> Iterator[Row]:
-    """The first steps of the largest batch that is planned. Every row has room for the longest."""
+    """The first steps of the largest batch that is planned. Short prompts get longer outputs."""
     length, backend, device = bench.shape.trace, bench.backend, bench.device
-    generator = BatchGenerator(plain_runtime(bench.model), length, batch_tokens=64 * 2 * length)
-    rows = generator.plan_rows(64, length)
+    runtime, batch_tokens = plain_runtime(bench.model), 64 * 2 * length
+    rows = BatchGenerator(runtime, length, batch_tokens).plan_rows(64, length)
     prompts = [[1]] * (rows - 1) + [_prompt(bench, length, 0)]
     before = backend.memory_allocated(device)
     backend.reset_peak_memory_stats(device)
-    engine = generator.open_engine(rows)
-    engine.add(*(Request(list(ids), bench.model.rules_for(ids, length)) for ids in prompts))
+    engine = BatchGenerator(runtime, 2 * length, batch_tokens).open_engine(rows)
+    engine.add(
+        *(Request(list(it), bench.model.rules_for(it, 2 * length - len(it))) for it in prompts)
+    )
     for _ in range(3):
         engine.step()
     peak = backend.max_memory_allocated(device) - before

@@ -96,8 +96,8 @@ class BatchGenerator:
         """A request goes on from the tokens that it has."""
         engine = self.open_engine(rows)
         engine.add(*requests)
-        while stepped := engine.step():
-            for request, readout in stepped.items():
+        while not engine.is_idle:
+            for request, readout in engine.step().items():
                 # A request that goes on after running out of memory reads its prompt again.
                 if tops[request] and readout.keys is not None:
                     readout = readout._replace(keys=readout.keys[-1:])

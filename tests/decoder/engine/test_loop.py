@@ -45,10 +45,10 @@ def test_reading_the_prompt_is_no_cost_of_drafting(monkeypatch):
             now[0] += 1 if now[0] else 1000
             return super().propose(requests)
 
-    engine._drafter = SlowAtFirst(PROMPTS[0], [255] * 20)
+    engine._admission.drafter = SlowAtFirst(PROMPTS[0], [255] * 20)
     propose = engine._propose
     monkeypatch.setattr(time, "perf_counter", lambda: now[0])
-    engine._propose = lambda rows: costs.append(propose(rows)) or costs[-1]
+    engine._propose = lambda *given: costs.append(propose(*given)) or costs[-1]
     engine.add(request)
     for _ in range(3):
         engine.step()

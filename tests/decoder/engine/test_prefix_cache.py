@@ -3,7 +3,7 @@ import random
 import pytest
 
 from heads import VECTORS, target
-from hvd import Decoder
+from hvd import Decoder, HVDError
 from hvd.engine.loop import Engine
 from hvd.requests.request import Request
 from hvd.requests.rules import Rules
@@ -74,8 +74,8 @@ def test_alternating_conversations_read_their_opening_once_and_then_only_new_tok
 
 
 def test_the_oldest_conversation_gives_way_to_the_budget(unseen):
-    size = 104 * 2 * 4 * 8 * 4  # tokens, layers, heads, their size, bytes
-    decoder = Decoder(tiny_model(), prefix_cache_gb=2.5 * size / 1e9)
+    size = 105 * 2 * 4 * 8 * 4  # tokens, layers, heads, their size, bytes
+    decoder = Decoder(tiny_model(), method="greedy", prefix_cache_gb=2.5 * size / 1e9)
     other, read = decoder.fork(), []
     for tenant, token in [(decoder, 1), (other, 1), (decoder, 2), (other, 1), (decoder, 1)]:
         unseen.clear()
@@ -169,7 +169,8 @@ def test_an_overflow_stays_within_its_request():
     model = tiny_model()
     model.model.embed_tokens.weight.data[77] = float("inf")
     decoder = Decoder(model, method="greedy")
-    decoder.generate([1, 9, 77, 3], 6)
+    with pytest.raises(HVDError, match="NaN"):
+        decoder.generate([1, 9, 77, 3], 6)
     assert decoder.generate([1, 5, 6], 6).token_ids == stock_greedy(model, [1, 5, 6], 6)
 
 
@@ -181,7 +182,7 @@ def test_graphs_serve_any_lone_request(cheap_drafts):
         engine.step()
         assert not target._owner()
     engine.step()
-    assert target._owner() is engine._rows.target
+    assert target._owner() is engine._admission.rows.target
     engine.abort(*engine.requests)
     assert not target._owner()
 

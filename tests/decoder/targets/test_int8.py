@@ -15,8 +15,9 @@ from hvd.targets.interface import Block
 from hvd.targets.lean import int8
 from hvd.targets.loading import load_model
 from hvd.targets.model import Model
+from hvd.targets.probes import Probe
 from runs import edit_manifest, error_of, flip_bit, hvd, hvd_train, metrics_of, table, write_config
-from tiny import WINDOWS, save_tiny, tiny_model
+from tiny import WINDOWS, save_tiny, stock_greedy, tiny_model
 
 pytestmark = pytest.mark.skipif(not native_lanes(), reason="needs AVX2 and torch's OpenMP")
 PROMPT = [*range(40, 70)] * 2
@@ -211,3 +212,32 @@ def test_inspect_says_why_a_target_misses_the_native_pass(finished, output):
     result = hvd("inspect", output / "export")
     assert result.exit_code == 0
     assert "Pass:       not known. Cannot load the model /moved/away" in result.stdout
+
+
+def test_large_key_biases_cost_neither_the_drafts_nor_the_accuracy():
+    sizes = {"hidden_size": 256, "initializer_range": 0.05, "rope_theta": 1e6}
+    stock = tiny_model("qwen2", **sizes)
+    small, attention = Model(stock, quantize="int8"), stock.model.layers[0].self_attn
+    attention.k_proj.bias.data.view(-1, 64)[:, [30, 31, 63]] = 400
+    attention.q_proj.bias.data.view(-1, 64)[:, [30, 31, 63]] = 15
+    large, rounded = Model(stock, quantize="int8"), int8.quantized_copy(stock)
+    assert type(large.target) is type(small.target)
+    assert large.sizes.token_bytes == 2 * small.sizes.token_bytes
+    own = rounded(torch.tensor([PROMPT])).logits[0]
+    assert (logits_of(large) - own).norm() / own.norm() < 0.05
+
+
+def test_without_drafts_it_still_runs_the_rounded_model(monkeypatch):
+    monkeypatch.setattr(Probe, "passes", lambda self, target: not target.drafts)
+    stock = tiny_model(head_dim=32)
+    with pytest.warns(UserWarning, match="disagrees|nothing is drafted"):
+        decoder = Decoder(stock, quantize="int8")
+    how = {"max_new_tokens": 3, "return_dict_in_generate": True, "output_logits": True}
+    seen = []
+    watch = [lambda ids, scores: seen.append(scores) or scores]
+    stock_greedy(stock, PROMPT, 1, custom_generate=decoder, logits_processor=watch)
+    torch.testing.assert_close(
+        seen[0], int8.quantized_copy(stock)(torch.tensor([PROMPT])).logits[:, -1]
+    )
+    with pytest.raises(HVDError, match="no int8"):
+        stock.generate(torch.tensor([PROMPT]), custom_generate=decoder, **how)

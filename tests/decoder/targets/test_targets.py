@@ -57,7 +57,7 @@ def test_half_precision_takes_the_lean_pass(dtype):
 
 def test_a_changed_model_fails_the_check_and_uses_its_own_pass():
     model = tiny_model()
-    model.model.layers[0].mlp.act_fn = torch.nn.Tanh()
+    model.model.layers[0].self_attn.scaling *= 3
     with pytest.warns(UserWarning, match="fast path disagrees"):
         assert isinstance(make_target(model), MaskedTarget)
 

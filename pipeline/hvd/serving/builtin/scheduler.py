@@ -3,20 +3,23 @@
 import logging
 import queue
 import threading
-from collections import deque
+import traceback
+from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
 from hvd.allocation.calibrator import Calibrator
-from hvd.base.errors import HVDError, first_line
+from hvd.base.errors import HVDError, OutOfMemory, RequestFault, first_line, is_out_of_memory
 from hvd.engine.loop import Engine
+from hvd.requests.request import Request
 from hvd.serving import counters
 from hvd.serving.builtin.backend import Backend
 from hvd.serving.builtin.calls import Call, Choice
 from hvd.serving.builtin.errors import ApiError
 
 _IDLE_SECONDS = 0.1
+_NO_MEMORY = "The server ran out of memory; shorten the request, or give the server more memory."
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +71,8 @@ class Scheduler:
         for engine in dict.fromkeys(self._running.values()):
             try:
                 engine.step()
+            except RequestFault:
+                pass  # each request that has failed holds its own, and is reported below
             except Exception as error:
                 self._recover(engine, error)
         for choice in list(self._running):
@@ -88,22 +93,36 @@ class Scheduler:
         engine.add(choice.request)
 
     def _recover(self, engine: Engine, error: Exception) -> None:
-        """Each request goes on alone and without drafts. One that fails there too is at fault."""
+        """Each request goes on alone and without drafts. One that fails there too is at fault.
+
+        If several requests ran out of memory together, they wait again instead, and fewer run.
+        """
         counters.FAULTS.inc()
         log.error("A step failed: %s.", first_line(error), exc_info=not isinstance(error, HVDError))
+        is_short = is_out_of_memory(error)
+        was_crowded = is_short and self._backend.runtime.budget.back_off()
+        if is_short:
+            traceback.clear_frames(error.__traceback__)  # they hold the step's memory
+            error = OutOfMemory(_NO_MEMORY)
         engine.abort(*engine.requests)
         for choice in [choice for choice, its in self._running.items() if its is engine]:
-            if choice not in self._running or choice.request.finish_reason:
+            if choice not in self._running or choice.request.finish_reason or choice.request.fault:
                 continue
-            if choice in self._suspects or not choice.is_intact:
-                self._fail(self._calls[choice], ApiError.of(error))
-            else:
+            if not choice.is_intact or (choice in self._suspects and not was_crowded):
+                self._fail(self._calls[choice], _as_api_error(error))
+                continue
+            if not was_crowded:
                 self._suspects.add(choice)
                 self._running[choice] = self._backend.plain_engine()
-                self._running[choice].add(choice.request)
+            self._running[choice].add(choice.request)
 
     def _report(self, choice: Choice) -> None:
         if not (call := self._calls.get(choice)):
+            return
+        if fault := choice.request.fault:
+            counters.FAULTS.inc()
+            log.error("A request failed: %s", fault)
+            self._fail(call, _as_api_error(fault))
             return
         try:
             delta = choice.news()
@@ -122,12 +141,20 @@ class Scheduler:
             self._close(choice)
 
     def _fail(self, call: Call, error: ApiError) -> None:
-        for choice in [choice for choice in call.choices if choice in self._calls]:
+        choices = [choice for choice in call.choices if choice in self._calls]
+        aborted = defaultdict[Engine, list[Request]](list)
+        for choice in choices:
             call.error = error
-            if engine := self._running.get(choice):
-                engine.abort(choice.request)
             with suppress(ValueError):
                 self._waiting.remove(choice)
+            if engine := self._running.pop(choice, None):
+                aborted[engine].append(choice.request)
+        for engine, requests in aborted.items():
+            try:
+                engine.abort(*requests)
+            except Exception as other:  # the rows that go on may have to move
+                self._recover(engine, other)
+        for choice in choices:
             self._close(choice)
 
     def _close(self, choice: Choice) -> None:
@@ -139,3 +166,11 @@ class Scheduler:
         if not any(other in self._calls for other in call.choices):
             self._record(call)
             call.deliver(None)
+
+
+def _as_api_error(error: Exception) -> ApiError:
+    if isinstance(error, OutOfMemory):
+        return ApiError(str(error), status=503, code="out_of_memory")
+    return (
+        ApiError(str(error), status=500) if isinstance(error, RequestFault) else ApiError.of(error)
+    )

@@ -86,3 +86,54 @@ def split_kernel(
         )
         return None
     return kernel
+
+
+@cache
+def ragged_kernel(
+    device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, dim: int
+) -> Callable[..., Callable[[int, Tensor], Tensor]] | None:
+    """The same kernel for rows with memories of their own. It too is tried first."""
+    if not split_kernel(device, dtype, heads, kv_heads, dim):
+        return None
+    from hvd.targets.lean.split_attention import ragged_attention
+
+    processors = torch.cuda.get_device_properties(device).multi_processor_count
+    kernel = partial(ragged_attention, processors=processors)
+    try:
+        compare_ragged(kernel, device, dtype, heads, kv_heads, dim)
+    except Exception as error:  # the compilers' faults share no base class
+        if is_out_of_memory(error):
+            raise
+        warnings.warn(
+            f"The Triton kernel for batches failed ({first_line(error)}); "
+            "attending for one request at a time, which is slower.",
+            stacklevel=2,
+        )
+        return None
+    return kernel
+
+
+def compare_ragged(
+    kernel: Callable[..., Callable[[int, Tensor], Tensor]],
+    device: torch.device,
+    dtype: torch.dtype,
+    heads: int,
+    kv_heads: int,
+    dim: int,
+) -> None:
+    """Raises AssertionError unless the kernel stores and attends as torch does."""
+    generator = torch.Generator(device).manual_seed(0)
+    random = partial(torch.randn, generator=generator, device=device, dtype=dtype)
+    spans = [(600, 605), (3, 5)]
+    memories, counts = [random(2, 2 * kv_heads, end, dim) for _, end in spans], [5, 2]
+    starts = torch.tensor([[start] for start, _ in spans], device=device)
+    qkv, ancestry = random(2, 5, heads + 2 * kv_heads, dim), random(2, 5, 5) > 0
+    stored = [memory.clone() for memory in memories]
+    mixed = kernel(memories, counts, starts, ancestry)(1, qkv).unflatten(0, (2, 5))
+    for row, (memory, count) in enumerate(zip(stored, counts, strict=True)):
+        memory[1, :, -count:] = qkv[row, :count, heads:].transpose(0, 1)
+        seen = starts[row, None], ancestry[row, None, :count, :count]
+        attend = plain_attention(memory[1:], heads, *seen)
+        expected = attend(qkv[row, None, :count, :heads], memory[1:])
+        torch.testing.assert_close(memories[row], memory, atol=0, rtol=0)
+        torch.testing.assert_close(mixed[row, :count], expected, atol=0.02, rtol=0.02)

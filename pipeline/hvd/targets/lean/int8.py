@@ -86,8 +86,8 @@ def check_model(model: Any) -> None:
     name = type(model).__name__
     if not is_supported(model):
         raise HVDError(
-            f"int8 is for Llama, Qwen2 and Qwen3 models without windows, adapters, hooks or "
-            f"another quantisation, and this {name} is not one; drop it."
+            f"int8 is for Llama, Qwen2 and Qwen3 models without windows, adapters, hooks, "
+            f"patches or another quantisation, and this {name} is not one; drop it."
         )
     if not has_whole_blocks(model):
         raise HVDError(

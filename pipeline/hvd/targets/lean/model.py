@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding, rms_norm
 
-from hvd.targets.lean.attention import attention_over
+from hvd.base.host_memory import zeros
 from hvd.targets.lean.layers import Rotation, gated_mlp
 from hvd.targets.lean.linear import Int8Projection, Linear, side_by_side
-from hvd.targets.slots import Inputs
+from hvd.targets.lean.originals import is_original
+from hvd.targets.lean.stores import Store
 
-FAMILIES = ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 PLAIN_WEIGHTS: set[type] = {nn.Parameter}  # a subclass may be quantised
 _FIXED_ROTATIONS = ("default", "linear", "llama3", "yarn")
 
@@ -28,8 +28,8 @@ class Layer(NamedTuple):
 
 
 def is_supported(model: Any) -> bool:
-    """Adapters, quantised weights, hooks and split models need the model's own forward."""
-    if type(model).__name__ not in FAMILIES:
+    """Adapters, quantised weights, hooks, patches and split models need the model's own forward."""
+    if not is_original(model):
         return False
     config = model.config
     projections = [
@@ -41,7 +41,6 @@ def is_supported(model: Any) -> bool:
         and config.rope_parameters["rope_type"] in _FIXED_ROTATIONS
         and not _has_window(config)
         and all(map(_is_plain, projections))
-        and not any(map(_is_hooked, model.modules()))
         and len({(weight.device, weight.dtype) for weight in model.parameters()}) == 1
     )
 
@@ -58,13 +57,6 @@ def _has_window(config: Any) -> bool:
         return set(kinds) != {"full_attention"}
     windows = (getattr(config, key, None) for key in ("sliding_window", "attention_chunk_size"))
     return any(window and window < config.max_position_embeddings for window in windows)
-
-
-def _is_hooked(module: nn.Module) -> bool:
-    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-    # Those of transformers only record hidden states.
-    owners = (getattr(hook, "__module__", None) or "" for hook in hooks)
-    return hasattr(module, "_hf_hook") or any(not o.startswith("transformers.") for o in owners)
 
 
 class LeanModel:
@@ -106,39 +98,24 @@ class LeanModel:
         """Keys, then values, addressed by position: [layers, batch, 2 * kv_heads, tokens, dim]."""
         shape = (len(self.layers), sequences, 2 * self.kv_heads, tokens, self.head_dim)
         # Zeros, because a masked NaN would still poison the attention's sum.
-        return torch.zeros(shape, dtype=self.dtype, device=self.device)
+        return zeros(shape, self.dtype, self.device)
 
     def run(
-        self, inputs: Inputs, memory: Tensor, taps: Sequence[int] = (), real: Tensor | None = None
+        self, tokens: Tensor, positions: Tensor, store: Store, taps: Sequence[int] = ()
     ) -> tuple[Tensor, Tensor | None]:
-        """Write the tokens' keys and values into `memory`, and attend over all of it.
-
-        Returns the last hidden states and the tapped ones, a row for each of batch * tokens, or
-        only for those that are `real` and not padding.
-        """
-        batch, tokens = inputs.tokens.shape
-        heads, kv_heads, dim = self.heads, self.kv_heads, self.head_dim
-        attend = attention_over(memory[0], heads, inputs.starts, inputs.ancestry)
-        rotation = Rotation.at(inputs.positions, self.frequencies, self.dtype, self.rotation_scale)
-        places = inputs.slots[:, None, :, None].expand(-1, 2 * kv_heads, -1, dim)
-
-        ids = inputs.tokens.reshape(-1)
-        hidden = embedding(ids if real is None else ids[real], self.embedding)
-        tapped = {}
-        for number, (layer, store) in enumerate(zip(self.layers, memory.unbind(), strict=True)):
+        """Returns the last hidden states and the tapped ones, with a row for each token."""
+        rotation = Rotation.at(positions, self.frequencies, self.dtype, self.rotation_scale)
+        hidden, tapped = embedding(tokens, self.embedding), {}
+        for number, layer in enumerate(self.layers):
             if number in taps:
                 tapped[number] = hidden
             qkv = layer.qkv(self._normalise(hidden, layer.attention_norm))
-            if real is not None:
-                qkv = qkv.new_zeros(len(ids), qkv.shape[1]).index_copy_(0, real, qkv)
-            qkv = qkv.view(batch, tokens, -1, dim)
-            qk = qkv[:, :, : heads + kv_heads]
+            qkv = qkv.view(len(tokens), -1, self.head_dim)
+            qk = qkv[:, : self.heads + self.kv_heads]
             if layer.qk_norm is not None:
                 torch.mul(self._normalise(qk, None), layer.qk_norm, out=qk)
             rotation.apply_(qk)
-            store.scatter_(2, places, qkv[:, :, heads:].transpose(1, 2))
-            mixed = attend(qkv[:, :, :heads], store)
-            hidden = layer.output(mixed if real is None else mixed[real]).add_(hidden)
+            hidden = layer.output(store(number, qkv)).add_(hidden)
             normalised = self._normalise(hidden, layer.mlp_norm)
             hidden = gated_mlp(normalised, layer.gate_up, layer.down).add_(hidden)
         if len(self.layers) in taps:

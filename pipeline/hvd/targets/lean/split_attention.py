@@ -8,14 +8,18 @@ log-sum-exp. Lengths are read on the device, so no key past a row's end is loade
 # mypy: allow-untyped-calls, allow-untyped-decorators
 
 import math
+from collections.abc import Callable, Sequence
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from hvd.base.transfers import to_device
+
 _PROGRAMS_PER_PROCESSOR = 2  # so that one computes while the other loads
 _FEWEST_KEYS, _MOST_PARTS = 256, 64
+_ALIGNED = tl.constexpr(8)  # numbers, by a multiple of which any two allocations lie apart
 
 
 @triton.jit
@@ -41,7 +45,38 @@ def _take_in(
     return mixed, new_highest, mass * fading + tl.sum(weights, 1)
 
 
-@triton.jit(do_not_specialize=["tokens", "window"])
+@triton.jit
+def _own_memory(memory: tl.tensor, table: tl.tensor, row: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Where a row's memory begins, for how many tokens it has room, and how many are new."""
+    entry = table + 3 * row
+    return memory + tl.load(entry) * _ALIGNED, tl.load(entry + 1), tl.load(entry + 2).to(tl.int32)
+
+
+@triton.jit(do_not_specialize=["tokens", "layer"])
+def store_new(
+    qkv: tl.tensor,
+    memory: tl.tensor,
+    table: tl.tensor,
+    starts: tl.tensor,
+    tokens: tl.tensor,
+    layer: tl.tensor,
+    HEADS: tl.constexpr,
+    STORED: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_STORED: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+) -> None:
+    index = tl.program_id(0).to(tl.int64)
+    row, token = index // tokens, index % tokens
+    own, room, count = _own_memory(memory, table, row)
+    heads, dims = tl.arange(0, BLOCK_STORED)[:, None], tl.arange(0, BLOCK_DIM)[None, :]
+    is_new = (heads < tl.where(token < count, STORED, 0)) & (dims < DIM)
+    new = tl.load(qkv + (index * (HEADS + STORED) + HEADS + heads) * DIM + dims, is_new)
+    slots = (layer * STORED + heads) * room + tl.load(starts + row) + token
+    tl.store(own + slots * DIM + dims, new, is_new)
+
+
+@triton.jit(do_not_specialize=["tokens", "window", "layer"])
 def attend_to_part(
     queries: tl.tensor,
     memory: tl.tensor,
@@ -49,6 +84,8 @@ def attend_to_part(
     ancestry: tl.tensor,
     outputs: tl.tensor,
     log_sums: tl.tensor,
+    table: tl.tensor | None,
+    layer: tl.tensor,
     query_row_stride: tl.tensor,
     query_token_stride: tl.tensor,
     memory_row_stride: tl.tensor,
@@ -73,8 +110,13 @@ def attend_to_part(
     is_query, is_dim = token < tokens, (dims < DIM)[None, :]
     at = row * query_row_stride + token * query_token_stride + head * DIM
     asking = tl.load(queries + at[:, None] + dims[None, :], is_query[:, None] & is_dim, 0.0)
-    keys = memory + row * memory_row_stride + kv_head * memory_head_stride
-    values = memory + row * memory_row_stride + (KV_HEADS + kv_head) * memory_head_stride
+    if table is None:
+        own, head_stride, new_keys = memory + row * memory_row_stride, memory_head_stride, window
+    else:
+        own, room, new_keys = _own_memory(memory, table, row)
+        head_stride = room * DIM
+    keys = own + (2 * KV_HEADS * layer + kv_head) * head_stride
+    values = own + (2 * KV_HEADS * layer + KV_HEADS + kv_head) * head_stride
 
     mixed = tl.zeros([BLOCK_QUERIES, BLOCK_DIM], tl.float32)
     highest = tl.full([BLOCK_QUERIES], -1e30, tl.float32)  # finite, for a block that shows nothing
@@ -89,9 +131,9 @@ def attend_to_part(
             mixed, highest, mass, asking, keys + places, values + places, loaded, visible, scale
         )
     # The last part, which has the fewest stored keys, also takes the tree's.
-    for first in range(0, tl.where(part == parts - 1, window, 0), BLOCK_KEYS):
+    for first in range(0, tl.where(part == parts - 1, new_keys, 0), BLOCK_KEYS):
         nodes = first + steps
-        places, is_key = (start + nodes)[:, None] * DIM + dims[None, :], nodes < window
+        places, is_key = (start + nodes)[:, None] * DIM + dims[None, :], nodes < new_keys
         pairs = ancestry + ((row * tokens + token) * window)[:, None] + nodes[None, :]
         is_seen = tl.load(pairs, is_query[:, None] & is_key[None, :], 0) != 0
         loaded = is_key[:, None] & is_dim
@@ -142,21 +184,68 @@ def split_attention(
     queries: Tensor, memory: Tensor, starts: Tensor, ancestry: Tensor, processors: int
 ) -> Tensor:
     """See `attention_over`. The last two dimensions of `queries` and `memory` are dense."""
+    return _launch(queries, memory, starts, ancestry, processors, memory.shape[2])
+
+
+def ragged_attention(
+    memories: Sequence[Tensor],
+    counts: Sequence[int],
+    starts: Tensor,
+    ancestry: Tensor,
+    processors: int,
+) -> Callable[[int, Tensor], Tensor]:
+    """Stores and attends for rows that each have a dense [layers, 2 * kv_heads, room, dim].
+
+    The result takes a layer's number and [rows, tokens, heads + 2 * kv_heads, dim], where only the
+    first `counts` tokens of a row are real. A table tells the kernels where each memory lies.
+    """
+    first, longest = memories[0], max(memory.shape[2] for memory in memories)
+    unit, (_, stored, _, dim) = first.itemsize * _ALIGNED.value, first.shape
+    entries = [
+        [(memory.data_ptr() - first.data_ptr()) // unit, memory.shape[2], count]
+        for memory, count in zip(memories, counts, strict=True)
+    ]
+    table, blocks = to_device(entries, first.device), [*map(triton.next_power_of_2, (stored, dim))]
+
+    def store_and_attend(layer: int, qkv: Tensor) -> Tensor:
+        rows, tokens, heads = *qkv.shape[:2], qkv.shape[2] - stored
+        with torch.cuda.device_of(qkv):
+            store_new[(rows * tokens,)](
+                qkv.contiguous(), first, table, starts, tokens, layer, heads, stored, dim, *blocks
+            )
+        return _launch(
+            qkv[:, :, :heads], first, starts, ancestry, processors, longest, table, layer
+        )
+
+    return store_and_attend
+
+
+def _launch(
+    queries: Tensor,
+    memory: Tensor,
+    starts: Tensor,
+    ancestry: Tensor,
+    processors: int,
+    span: int,
+    table: Tensor | None = None,
+    layer: int = 0,
+) -> Tensor:
     rows, tokens, heads, dim = queries.shape
     kv_heads = memory.shape[1] // 2
+    strides = memory.stride()[:2] if table is None else (0, 0)
     group = heads // kv_heads
     sizes = block_sizes(tokens * group, dim, queries.dtype)
     blocks = math.ceil(tokens * group / sizes["BLOCK_QUERIES"])
     wanted = _PROGRAMS_PER_PROCESSOR * processors // (rows * kv_heads * blocks)
-    parts = max(1, min(wanted, memory.shape[2] // _FEWEST_KEYS, _MOST_PARTS))
+    parts = max(1, min(wanted, span // _FEWEST_KEYS, _MOST_PARTS))
 
     outputs = queries.new_empty(rows * tokens, heads * dim)
     log_sums = queries.new_empty(rows * tokens * heads, parts, dtype=torch.float32)
     partial = outputs if parts == 1 else log_sums.new_empty(*log_sums.shape, dim)
     with torch.cuda.device_of(queries):
         attend_to_part[rows * kv_heads, blocks, parts](
-            *(queries, memory, starts, ancestry.contiguous(), partial, log_sums),
-            *(*queries.stride()[:2], *memory.stride()[:2]),
+            *(queries, memory, starts, ancestry.contiguous(), partial, log_sums, table, layer),
+            *(*queries.stride()[:2], *strides),
             *(tokens, ancestry.shape[2], math.log2(math.e) / math.sqrt(dim), kv_heads, group),
             **sizes,
         )
