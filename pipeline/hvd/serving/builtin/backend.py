@@ -33,7 +33,7 @@ from hvd.targets.model import Model
 
 _CHUNK_ON_CPU, _CHUNK_ON_GPU = 128, 1024  # prompt tokens in a step, for which all others wait
 _WARM_UP_TOKENS = 8
-_OF_THE_MODEL = ("costs", "fingerprint", "grammars", "prefix_cache")  # a new runtime keeps them
+_OF_THE_MODEL = ("budget", "costs", "fingerprint", "grammars", "prefix_cache")  # kept on reload
 
 
 class Backend:
