@@ -133,7 +133,8 @@ class Admission:
         model, drafter = self._runtime.model, self.drafter
         if not drafter:
             return 0
-        return 2 * (drafter.token_bytes + len(drafter.taps) * model.width * model.dtype.itemsize)
+        states: int = len(drafter.taps) * model.width * model.dtype.itemsize
+        return 2 * (drafter.token_bytes + states)
 
     def _wish(self, request: Request) -> Wish:
         """Most outputs end long before their limit, so room is granted a part at a time."""
