@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
@@ -119,6 +120,11 @@ class Rules:
         return "length" if len(tokens) >= self.max_length else None
 
 
+@cache  # making one takes longer than all else that a short request needs before its pass
+def _bare_config(logit_count: int) -> PreTrainedConfig:
+    return PreTrainedConfig.from_dict({"vocab_size": logit_count})
+
+
 def configured_rules(
     config: Any, decoding: Decoding, prompt: Tensor, max_length: int, logit_count: int
 ) -> Rules:
@@ -146,7 +152,7 @@ def configured_rules(
         seed = fresh_seed() if decoding.seed is None else decoding.seed
         sampler = Sampler(logit_count, device, config.temperature, seed)
     builder: Any = GenerationMixin()  # the model itself may be gone
-    builder.config = PreTrainedConfig.from_dict({"vocab_size": logit_count})
+    builder.config = _bare_config(logit_count)
     try:
         processors = builder._get_logits_processor(config, len(prompt), prompt[None], device=device)
     except ValueError as error:
