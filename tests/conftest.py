@@ -71,6 +71,7 @@ def quiet_machine():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(timing, "disturbed", lambda runs: [])
         patch.setattr("hvd.allocation.measured_costs._forget", lambda path: None)
+        patch.setattr("hvd.allocation.measured_costs._MOST_ROUNDS", 2)  # more only calm the noise
         yield
 
 

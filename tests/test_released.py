@@ -155,7 +155,8 @@ def test_its_timing_record_opens_whole(released):
 
 
 @only(SECOND)
-def test_its_log_trains_a_bundle_on_every_call(released):
+@pytest.mark.usefixtures("finished")  # a run that was not private may have come before
+def test_its_log_trains_a_private_bundle_on_every_call(released):
     lines = lines_of(*Path("logs").iterdir())
     hvd_train(None, "mine", "--prompts", "logs", "--stage", "export", "prompts.strict=true", *QUICK)
     traces = read_traces(Path("mine"))
@@ -167,6 +168,7 @@ def test_its_log_trains_a_bundle_on_every_call(released):
     results = [decoder.generate(row["messages"], 24) for row in released]
     assert [it.token_ids for it in results] == [row["token_ids"] for row in released]
     assert all(it.stats.accepted for it in results)
+    assert [path for path in Path("mine").rglob("*") if path.stat().st_mode & 0o077] == []
 
 
 @only(FIRST)

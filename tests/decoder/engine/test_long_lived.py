@@ -94,6 +94,7 @@ def test_a_bad_cache_file_is_named_and_changes_nothing(tmp_path):
     assert len(decoder._tenant.cache.outputs) == 1
 
 
+@pytest.mark.long
 def test_memory_is_flat_over_5000_requests(predictor):
     model, rng = native_model(num_hidden_layers=1), random.Random(0)
     decoder = Decoder(model, tiny_tokenizer(), predictor=predictor, method="hvd_tree")
