@@ -58,6 +58,8 @@ class Schema:
             validator.validate(read_json(text))
         except jsonschema_rs.ValidationError as error:
             keyword = "/".join(map(str, error.schema_path))
+            if keyword.endswith("Contains"):  # minContains and maxContains only qualify it
+                keyword += " and contains"
             raise SchemaMisfit(
                 f"{what} breaks {keyword or 'all'} of its schema ({first_line(error)}); "
                 "try again, or state that rule in the prompt."
