@@ -64,7 +64,7 @@ def test_it_serves_logs_retrains_and_takes_up_the_bundle(
         ]
         assert sorted(found) == sorted(calls)
         assert len({trace.request.group for trace in traces}) == 50
-        private = [*output.iterdir(), *(output / "export").iterdir()]
+        private = [it for it in output.rglob("*") if not it.is_symlink()]
         assert {it.name for it in private if it.stat().st_mode & 0o077} <= {"export"}
 
         wait_until(lambda: served.backend.runtime is not old)
