@@ -62,7 +62,7 @@ def test_samples_fit_the_targets_distribution(model, predictor, method, cheap_dr
 def test_a_rule_that_favours_the_draft_does_not_fit(model, predictor, monkeypatch, cheap_drafts):
     accept = Request.accept
 
-    def lenient(request, tree, logits, choices):
+    def lenient(request, tree, logits, choices, peaks):
         logits = logits.clone()
         for token, parent in zip(tree.tokens[1:], tree.parents[1:], strict=True):
             logits[parent, token] += TEMPERATURE * math.log(2)
