@@ -67,12 +67,36 @@ stages:
       - artifacts/${config}/drafter: {persist: true}
       - artifacts/${config}/.hvd/drafter.json: {persist: true}
 
+  text_model:
+    cmd: hvd-train --config configs/${config}.yaml --params params.yaml --stage text_model
+    deps:
+      - artifacts/${config}/prompts
+      - artifacts/${config}/traces
+      - stages/text_model.py
+      - stages/stage.py
+      - pipeline/hvd/base
+      - pipeline/hvd/bundle
+      - pipeline/hvd/cache
+      - pipeline/hvd/native
+      - pipeline/hvd/targets
+      - pipeline/hvd_train/common
+      - pipeline/hvd_train/replay/text_models.py
+      - pipeline/hvd_train/simulation
+      - pipeline/hvd_train/training
+    params:
+      - configs/${config}.yaml: [cache, replay, export.warm_cache]
+      - params.yaml: [text_model, cache, replay, export.warm_cache]
+    outs:
+      - artifacts/${config}/text_model: {persist: true}
+      - artifacts/${config}/.hvd/text_model.json: {persist: true}
+
   replay:
     cmd: hvd-train --config configs/${config}.yaml --params params.yaml --stage replay
     deps:
       - artifacts/${config}/prompts
       - artifacts/${config}/traces
       - artifacts/${config}/drafter
+      - artifacts/${config}/text_model
       - stages/replay.py
       - stages/stage.py
       - pipeline/hvd/base
@@ -87,7 +111,7 @@ stages:
       - pipeline/hvd_train/simulation
     params:
       - configs/${config}.yaml: [cache, drafter, replay, export.warm_cache]
-      - params.yaml: [cache, replay, export.warm_cache]
+      - params.yaml: [text_model, cache, replay, export.warm_cache]
     outs:
       - artifacts/${config}/replay: {persist: true}
       - artifacts/${config}/.hvd/replay.json: {persist: true}
@@ -119,6 +143,8 @@ stages:
       - artifacts/${config}/prompts
       - artifacts/${config}/traces
       - artifacts/${config}/drafter
+      - artifacts/${config}/text_model
+      - artifacts/${config}/replay
       - artifacts/${config}/train
       - stages/export.py
       - stages/stage.py
@@ -135,7 +161,7 @@ stages:
       - pipeline/hvd_train/export
       - pipeline/hvd_train/replay
       - pipeline/hvd_train/simulation
-      - pipeline/hvd_train/training/network.py
+      - pipeline/hvd_train/training
     params:
       - configs/${config}.yaml: [target, cache, drafter, export]
       - params.yaml:

@@ -7,6 +7,11 @@ cache:
   factor: null
   min_probability: null
   max_tokens: null
+text_model:
+  width: null
+  words: null
+  epochs: null
+  learning_rate: null
 replay:
   folds: null
   candidate_tokens: null

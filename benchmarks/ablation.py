@@ -32,6 +32,7 @@ def variants(runtime, whole):
     return {
         "all sources": {},
         **({"no model drafter": {"fallback": NO_FALLBACK}} if whole.fallback.is_model else {}),
+        **({"no text model": {"warm": replace(warm, text_model=None)}} if warm.text_model else {}),
         "no retrieval": {"states": {}},
         "no predictions of the target": {
             "warm": replace(warm, successors=empty),

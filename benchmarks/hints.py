@@ -14,6 +14,7 @@ import typer
 
 from finished_run import FinishedRun
 from hvd.allocation.costs import PassCosts
+from hvd.allocation.outcomes import Ledger, Outcome
 from hvd.base.commands import command
 from hvd.cache.suffix_cache import NO_HINTS, Hints
 from hvd.engine.methods import make_policy
@@ -32,14 +33,14 @@ FILES, LINES = 30, slice(200, 300)
 def replay(run, costs, requests):
     """The cycles and the cost of requests, each a prompt, its hints and its output."""
     policy, tenant = make_policy("hvd_tree", run.predictor), run.runtime.new_tenant(learns=False)
-    cycles = cost = 0
+    cycles, cost, ledger = 0, 0, Ledger()
     for prompt, hints, output in requests:
-        context, at = tenant.open(prompt, len(prompt) + len(output), True, hints), 0
+        context, at = tenant.open(policy, prompt, len(prompt) + len(output), hints), 0
         while at < len(output):
             tree = policy.plan({0: context}, None, lambda: costs)[0]
             path = tree.path_along(output[at:])
-            context.commit(output[at : at + len(path)])
-            policy.learn(context, tree, path, None)
+            new = output[at : at + len(path)]
+            ledger.commit([Outcome(context, new, len(new), len(tree), 0)], None)
             at, cycles, cost = at + len(path), cycles + 1, cost + costs.of_pass(len(tree))
     return cycles, cost
 

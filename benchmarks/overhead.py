@@ -15,9 +15,8 @@ import numpy as np
 import typer
 
 from finished_run import FinishedRun
-from hvd.allocation.calibrator import Calibrator
+from hvd.allocation.outcomes import Ledger
 from hvd.base.commands import command
-from hvd.cache.suffix_cache import Lookup
 from hvd.engine.loop import Engine
 from hvd.engine.methods import make_policy
 from hvd.requests.request import Request
@@ -26,7 +25,7 @@ BINS = 10
 
 
 def drafting_seconds(runtime, policy, prompts, max_new_tokens):
-    """For each cycle but a prompt's own: the seconds spent on drafting, and in all."""
+    """For each cycle but a prompt's own: the seconds spent on drafting and in all, and itself."""
     spent, cycles = [0.0], []
 
     def timed(function):
@@ -39,15 +38,17 @@ def drafting_seconds(runtime, policy, prompts, max_new_tokens):
         return call
 
     with ExitStack() as patches:
-        for owner, name in ((Lookup, "extend"), (type(policy), "plan"), (type(policy), "learn")):
+        for owner, name in ((Ledger, "commit"), (type(policy), "plan")):
             patches.enter_context(patch.object(owner, name, timed(getattr(owner, name))))
         for prompt in prompts:
             started = None
             engine = Engine(runtime, policy, runtime.new_tenant())
-            engine.add(Request(list(prompt), runtime.model.rules_for(prompt, max_new_tokens)))
+            engine.add(
+                request := Request(list(prompt), runtime.model.rules_for(prompt, max_new_tokens))
+            )
             while engine.step():
                 if started:
-                    cycles.append((spent[0], time.perf_counter() - started))
+                    cycles.append((spent[0], time.perf_counter() - started, request.cycles[-1]))
                 spent[0], started = 0.0, time.perf_counter()
     return zip(*cycles, strict=True)
 
@@ -70,23 +71,16 @@ def main(run: Path, prompts_per_workload: int = 3, max_new_tokens: int = 128):
     finished = FinishedRun(run)
     runtime, predictor = finished.runtime, finished.predictor
     prompts = [ids for _, ids in finished.samples("test", prompts_per_workload)]
-    verified, learn = [], Calibrator.learn
-
-    def recording(self, tree, path):
-        verified.append((tree, path))
-        learn(self, tree, path)
-
     for method in ("hvd", "hvd_tree"):
         policy = make_policy(method, predictor)
         drafting_seconds(runtime, policy, prompts[:1], max_new_tokens)  # loads the kernels
-        verified.clear()
-        with patch.object(Calibrator, "learn", recording):
-            drafting, whole = drafting_seconds(runtime, policy, prompts, max_new_tokens)
+        drafting, whole, cycles = drafting_seconds(runtime, policy, prompts, max_new_tokens)
         print(
             f"{method}, over {len(whole)} cycles: mean {1e6 * statistics.mean(drafting):.0f} us, "
             f"median {1e6 * statistics.median(drafting):.0f} us, "
             f"{sum(drafting) / sum(whole):.1%} of the time"
         )
+    verified = [(cycle.tree, cycle.path) for cycle in cycles]
     print("hvd_tree's calibration error: {:.3f} on {} tokens".format(*calibration_error(verified)))
 
 

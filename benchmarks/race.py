@@ -9,7 +9,6 @@ kept under the run's race/ folder, so an interrupted race goes on. Delete it to 
 import copy
 import json
 import time
-from dataclasses import dataclass, field
 from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,7 +18,6 @@ import torch
 import typer
 
 from finished_run import FinishedRun
-from hvd.allocation.tree_allocator import TreeAllocator
 from hvd.base.commands import command
 from hvd.base.files import digest
 from hvd.base.settings import DraftSettings
@@ -51,15 +49,6 @@ def kept(path, make):
     return json.loads(path.read_text())
 
 
-@dataclass(frozen=True)
-class CountingAllocator(TreeAllocator):
-    expected: list = field(default_factory=list)  # accepted tokens, for each cycle
-
-    def learn(self, context, tree, path, predictions):
-        self.expected.append(sum(tree.chances[1:]))
-        super().learn(context, tree, path, predictions)
-
-
 class Ours:
     """One of our methods. Every run starts from a copy of the same caches.
 
@@ -71,8 +60,6 @@ class Ours:
         threshold = settings["threshold"] if method in ("hvd", "frequency_hybrid") else None
         self._policy = make_policy(method, run.predictor, threshold)
         self._temperature = run.temperature
-        if method == "hvd_tree":
-            self._policy = CountingAllocator(**vars(self._policy))
         if settings:
             limits = limits.model_copy(update=settings["cache"])
             drafter = find_drafter(DraftSettings(**settings["fallback"])).load(
@@ -98,7 +85,7 @@ class Ours:
             pass
         seconds += time.perf_counter() - started
         cycles = len(request.cycles)
-        expected = sum(vars(self._policy).get("expected", [])[-cycles:])
+        expected = sum(sum(cycle.tree.chances[1:]) for cycle in request.cycles)
         return {
             "tokens": request.output,
             "seconds": seconds,

@@ -41,7 +41,7 @@ cache:
   factor: 1.0
   offset: 0.0
   min_probability: 0.1
-  max_tokens: 2000000
+  max_tokens: 5000000
 
 drafter:
   model: AngelSlim/Qwen3-4B_eagle3

@@ -35,7 +35,7 @@ traces:
   batch_tokens: 262144
 
 cache:
-  max_tokens: 2000000
+  max_tokens: 5000000
 
 drafter:
   model: z-lab/Qwen3-8B-DFlash-b16

@@ -33,7 +33,7 @@ traces:
   batch_tokens: 32768
 
 cache:
-  max_tokens: 500000
+  max_tokens: 5000000
 
 drafter:
   train:

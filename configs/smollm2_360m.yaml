@@ -21,7 +21,7 @@ traces:
   max_new_tokens: 128
 
 cache:
-  max_tokens: 500000
+  max_tokens: 5000000
 
 drafter:
   model: null # Token Recycling

@@ -11,13 +11,24 @@ import typer
 from hvd.base.commands import command
 from hvd.base.errors import HVDError
 
-STAGE_NAMES = ["prompts", "traces", "drafter", "replay", "train", "export", "evaluate", "report"]
+STAGE_NAMES = [
+    "prompts",
+    "traces",
+    "drafter",
+    "text_model",
+    "replay",
+    "train",
+    "export",
+    "evaluate",
+    "report",
+]
 
-# What --estimate takes where no config is given: a short training, and many sessions to score.
+# What --estimate takes where no config is given. The payoff predictor gets a short training.
 ESTIMATE: dict[str, Any] = {
     "target": {},
-    "prompts": {"validation_share": 0.1, "test_share": 0.3},
-    "traces": {"sample_tokens": 600_000},
+    "prompts": {"validation_share": 0.1, "test_share": 0.3, "most_test_sessions": 50},
+    "traces": {"sample_tokens": 6_000_000},
+    "replay": {"train_tokens": 700_000},
     "train": {"epochs": 5, "wandb": "disabled"},
 }
 

@@ -1,4 +1,4 @@
-"""prompts/, traces/, drafter/, train/ -> export/"""
+"""prompts/, traces/, drafter/, text_model/, replay/, train/ -> export/"""
 
 from hvd_train.common.config import Config
 from hvd_train.common.target import model_identity
@@ -15,4 +15,5 @@ def settings(config: Config) -> object:
     return [config.target, source, config.cache, config.drafter, drafter, config.export, small]
 
 
-STAGE = Stage(__name__, ("prompts", "traces", "drafter", "train"), settings, export_bundle)
+READS = ("prompts", "traces", "drafter", "text_model", "replay", "train")
+STAGE = Stage(__name__, READS, settings, export_bundle)

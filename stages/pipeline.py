@@ -21,11 +21,12 @@ from hvd_train.replay.offers import runs_drafter
 from hvd_train.replay.states import write_replay
 from hvd_train.report.other_runs import read_other_runs
 
-from . import drafter, evaluate, export, prompts, replay, report, traces, train
+from . import drafter, evaluate, export, prompts, replay, report, text_model, traces, train
 from .stage import Stage, run_stages
 
 STAGES = [
-    module.STAGE for module in (prompts, traces, drafter, replay, train, export, evaluate, report)
+    module.STAGE
+    for module in (prompts, traces, drafter, text_model, replay, train, export, evaluate, report)
 ]
 _SESSIONS_TO_TRAIN = 10
 
@@ -46,7 +47,7 @@ def run(config: Config, output: Path, last: str | None, bundle: Path | None) -> 
     preflight(
         config,
         needs_hub_data=last == "prompts" or not (output / "prompts").is_dir(),
-        needs_weights=last not in ("prompts", "replay", "train", "report")
+        needs_weights=last not in ("prompts", "text_model", "replay", "train", "report")
         or (last == "replay" and runs_drafter(config)),
     )
     run_stages(stages[: names.index(last or names[-1]) + 1], config, output, last)
@@ -72,7 +73,9 @@ def estimate(config: Config, output: Path) -> None:
     try:
         checked = replace(replay.STAGE, run=_replay_if_enough)
         later = [train.STAGE, export.STAGE, evaluate.STAGE, report.STAGE]
-        run_stages([*reading, drafter.STAGE, checked, *later], config, output, None)
+        run_stages(
+            [*reading, drafter.STAGE, text_model.STAGE, checked, *later], config, output, None
+        )
     except TooLittleData as error:
         cause = str(error).partition(";")[0] + "."
         untrained = replace(

@@ -1,4 +1,4 @@
-"""prompts/, traces/, drafter/ -> replay/"""
+"""prompts/, traces/, drafter/, text_model/ -> replay/"""
 
 from pathlib import Path
 
@@ -22,4 +22,4 @@ def run(config: Config, output: Path, folder: Path) -> None:
     write_candidates(config, output, folder / "candidates")
 
 
-STAGE = Stage(__name__, ("prompts", "traces", "drafter"), settings, run)
+STAGE = Stage(__name__, ("prompts", "traces", "drafter", "text_model"), settings, run)

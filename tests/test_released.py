@@ -117,7 +117,10 @@ def test_its_saved_cache_still_drafts_and_loses_nothing(released):
     assert decoder.generate(row["messages"], 24).stats.cycles < before
 
 
-def test_its_tables_open_and_its_traces_are_reused(released, release):
+def test_its_tables_open_and_its_traces_are_reused(released, release, monkeypatch):
+    monkeypatch.setattr(
+        "hvd_train.simulation.loops._USUAL_SHARE", 0
+    )  # those runs learnt from loops
     output = Path("out")
     before = {it: table(output, it) for it in ("prompts", "traces", "replay")}
     assert len(read_traces(output)) == 24
@@ -168,7 +171,8 @@ def test_its_log_trains_a_private_bundle_on_every_call(released):
     results = [decoder.generate(row["messages"], 24) for row in released]
     assert [it.token_ids for it in results] == [row["token_ids"] for row in released]
     assert all(it.stats.accepted for it in results)
-    assert [path for path in Path("mine").rglob("*") if path.stat().st_mode & 0o077] == []
+    written = [path for path in Path("mine").rglob("*") if not path.is_symlink()]
+    assert [path for path in written if path.stat().st_mode & 0o077] == []
 
 
 @only(FIRST)

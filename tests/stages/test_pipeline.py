@@ -31,7 +31,7 @@ from runs import (
 )
 from tiny import tiny_model
 
-STAGES = ["prompts", "traces", "replay", "train", "export", "evaluate", "report"]
+STAGES = ["prompts", "traces", "text_model", "replay", "train", "export", "evaluate", "report"]
 
 
 def test_a_run_writes_the_documented_metrics_and_prints_them(finished):
@@ -117,11 +117,11 @@ def test_live_decoding_sees_the_features_that_replay_wrote(finished):
 
         def payoff(lookup, predictor=predictor, live=live):
             live[len(lookup.output)] = row = np.empty(len(FEATURE_NAMES), np.float32)
-            write_features(row, lookup.state[0], *lookup.position()[1:3], predictor.token_classes)
+            write_features(row, lookup.state[0], predictor.token_classes)
             return predictor.predict(live[len(lookup.output)])
 
         model = Decoder.from_pretrained(finished.bundle)
-        model._policy = PaperRule(payoff, 2.0, drafter="fallback")
+        model._policy = PaperRule(payoff, 2.0, True, drafter="fallback")
         assert model.generate(prompt, 48).token_ids == trace.output.tolist()
         rows = replayed.filter(pl.col("id") == trace.request.id).select(FEATURE_NAMES).to_numpy()
         for position, features in live.items():
@@ -143,7 +143,7 @@ def test_the_warm_cache_holds_the_training_outputs_alone(finished):
 def test_only_stale_stages_run_again(finished, output):
     assert fresh_stages(hvd_train(finished.config, output)) == STAGES
     assert (
-        fresh_stages(hvd_train(finished.config, output, "train.learning_rate=3e-3")) == STAGES[:3]
+        fresh_stages(hvd_train(finished.config, output, "train.learning_rate=3e-3")) == STAGES[:4]
     )
 
 

@@ -6,7 +6,6 @@ has an opinion too, the two are blended, so that any drafter serves with any bun
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -27,7 +26,7 @@ _SIGNALS = {
     "rival": (-1.5, 0.01),  # the drafter's probability for the other tokens that it offers
 }
 SIGNAL = named_columns(list(_SIGNALS))
-_FIRST_WEIGHTS, _RATES = np.array(list(_SIGNALS.values())).T
+FIRST_WEIGHTS, _RATES = np.array(list(_SIGNALS.values())).T.copy()
 _LEAST_SLOPE = 0.2
 _SUREST = 0.999
 
@@ -38,9 +37,25 @@ def log_odds(chance: float) -> float:
     return math.log(chance / (1 - chance))
 
 
+@kernel
+def calibrated(signals: np.ndarray, weights: np.ndarray) -> float:
+    odds = 0.0
+    for signal in range(len(weights)):
+        odds += weights[signal] * signals[signal]
+    return 1 / (1 + math.exp(-odds))
+
+
+@kernel
+def adjust(weights: np.ndarray, errors: np.ndarray) -> None:
+    """`errors` sums each signal times what its node's chance was too low by."""
+    for signal in range(len(weights)):
+        weights[signal] += _RATES[signal] * errors[signal]
+    weights[SIGNAL.odds] = max(_LEAST_SLOPE, weights[SIGNAL.odds])
+
+
 class Calibrator:
     def __init__(self) -> None:
-        self.weights = _FIRST_WEIGHTS.copy()
+        self.weights = FIRST_WEIGHTS.copy()
 
     def leave_drafter_to_predictor(self) -> None:
         """For one that has learnt from the drafter's offers, so that they do not count twice."""
@@ -56,15 +71,6 @@ class Calibrator:
         for parent, step in zip(tree.parents[1:], self._steps(signals[1:]).tolist(), strict=True):
             chances.append(chances[parent] * step)
         return replace(tree, chances=chances, signals=signals)
-
-    def learn(self, tree: Tree, path: Sequence[int]) -> None:
-        """From the nodes whose parent was accepted."""
-        tested = [node for node, parent in enumerate(tree.parents) if parent in path]
-        if tested and tree.signals is not None:
-            signals = tree.signals[tested]
-            errors = [node in path for node in tested] - self._steps(signals)
-            self.weights += _RATES * (errors @ signals)
-            self.weights[SIGNAL.odds] = max(_LEAST_SLOPE, self.weights[SIGNAL.odds])
 
     def _steps(self, signals: np.ndarray) -> Any:
         return 1 / (1 + np.exp(-signals @ self.weights))

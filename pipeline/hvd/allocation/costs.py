@@ -10,6 +10,7 @@ from hvd.base.constants import LARGEST_TREE
 from hvd.cache.features import Floats
 
 WIDEST_PASS = 2**16
+_DRAFTED = np.arange(LARGEST_TREE)
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,11 @@ class PassCosts:
     def record(self, tokens: int, context: int, pairs: int, seconds: float) -> None:
         """A pass that has run. Fixed costs learn nothing from it."""
 
-    def at(self, context: int, rows: int = 1) -> Floats:
-        """A request's share of a pass over `rows` like it, by its number of draft tokens."""
-        drafted = np.arange(LARGEST_TREE)
-        whole = self.of_pass(rows * (drafted + 1), rows * context, rows * context * drafted)
+    def at(self, context: Any, rows: int = 1) -> Floats:
+        """A request's share of a pass over `rows` like it, by its number of draft tokens.
+
+        An array of contexts gives a row for each.
+        """
+        together = rows * np.asarray(context)[..., None]
+        whole = self.of_pass(rows * (_DRAFTED + 1), together, together * _DRAFTED)
         return np.asarray(whole / rows, np.float32)

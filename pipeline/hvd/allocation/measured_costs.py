@@ -1,7 +1,6 @@
 """Times the target's pass on this machine, and keeps the result."""
 
 import functools
-import json
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -14,7 +13,7 @@ import torch
 from hvd.allocation.costs import PassCosts
 from hvd.allocation.live_costs import LiveCosts
 from hvd.base.constants import LARGEST_TREE
-from hvd.base.files import SEAL_BYTES, atomic_file, cache_folder, digest, is_sealed, seal
+from hvd.base.files import cache_folder, digest, remembered
 from hvd.base.machine import describe_machine, free_bytes
 from hvd.base.source_code import code_digest
 from hvd.base.tree import Tree
@@ -43,19 +42,8 @@ _LEAST_ROUNDS, _MOST_ROUNDS, _ENOUGH_SECONDS = 2, 7, 5.0
 def pass_costs(model: Model) -> PassCosts:
     """Costs that real passes prove too high are measured again at the next start."""
     path = _kept_path(model)
-    return LiveCosts(_kept_costs(model, path), when_stale=functools.partial(_forget, path))
-
-
-def _kept_costs(model: Model, path: Path) -> PassCosts:
-    with suppress(OSError):  # another process may remove it
-        if is_sealed(path):
-            return PassCosts(**json.loads(path.read_bytes()[:-SEAL_BYTES]))
-    costs = measure_costs(model)
-    # A read-only home only means measuring again.
-    with suppress(OSError), atomic_file(path, shared=True) as partial:
-        partial.write_text(json.dumps(asdict(costs)))
-        seal(partial)
-    return costs
+    kept = PassCosts(**remembered(path, lambda: asdict(measure_costs(model))))
+    return LiveCosts(kept, when_stale=functools.partial(_forget, path))
 
 
 def _forget(path: Path) -> None:

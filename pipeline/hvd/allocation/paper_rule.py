@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from hvd.allocation.batch_budget import fit_budget
-from hvd.allocation.context import DraftContext
+from hvd.allocation.context import DraftContext, LearnedState
 from hvd.allocation.costs import PassCosts
 from hvd.allocation.policy import Contexts, Policy, Propose
 from hvd.base.tree import Tree
-from hvd.cache.suffix_cache import Lookup
+from hvd.cache.suffix_cache import Lookup, Reading
 
 
 @dataclass(frozen=True)
@@ -17,10 +17,11 @@ class PaperRule(Policy):
 
     payoff: Callable[[Lookup], float] | None = None  # None: the cache offers nothing
     threshold: float = 0.0
+    reads_text: bool = False  # whether `payoff` asks for the text model's opinion
 
-    @property
-    def uses_cache(self) -> bool:
-        return self.payoff is not None
+    def reading(self, learned: LearnedState) -> Reading | None:
+        text_model = learned.text_model if self.reads_text else None
+        return Reading(text_model=text_model) if self.payoff else None
 
     def plan(
         self, contexts: Contexts, propose: Propose | None, costs: Callable[[], PassCosts]
@@ -34,7 +35,10 @@ class PaperRule(Policy):
         if self.cuts == "never" or (self.cuts == "batches" and len(trees) == 1):
             return trees
         trees = {row: contexts[row].calibrator.apply(tree) for row, tree in trees.items()}
-        return fit_budget(trees, {row: contexts[row].length for row in trees}, costs(), spent)
+        trees = fit_budget(trees, {row: contexts[row].length for row in trees}, costs(), spent)
+        for row, tree in trees.items():
+            contexts[row].slot.hold(tree)
+        return trees
 
     def _from_cache(self, context: DraftContext) -> Tree:
         if self.payoff and context.lookup and (draft := context.lookup.draft[: context.room]):

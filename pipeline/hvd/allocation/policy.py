@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from hvd.allocation.context import DraftContext
+from hvd.allocation.context import DraftContext, LearnedState
 from hvd.allocation.costs import PassCosts
 from hvd.base.tree import Tree
-from hvd.native.logits import Predictions
+from hvd.cache.suffix_cache import Reading
 
 Contexts = Mapping[int, DraftContext]  # by row
 # Asks the drafter about some rows. It gives their trees, and what each of them cost.
@@ -25,22 +25,18 @@ class Policy:
     reads_predictions: bool = False  # the target's likeliest tokens, which take time to find
     reads_states: bool = False  # its hidden states, as keys for retrieval
 
-    @property
-    def uses_cache(self) -> bool:
-        return False
+    def reading(self, learned: LearnedState) -> Reading | None:
+        """What a request's look-up must keep up to date. None if it needs no look-up."""
+        return None
+
+    def begin(self, context: DraftContext) -> None:
+        """It is called once for each request, before any other."""
 
     def plan(
         self, contexts: Contexts, propose: Propose | None, costs: Callable[[], PassCosts]
     ) -> dict[int, Tree]:
-        """Each row's draft. `costs` is called only if they matter, since it may time the model."""
-        return {row: Tree.chain(context.root) for row, context in contexts.items()}
+        """Each row's draft. `costs` is called only if they matter, since it may time the model.
 
-    def learn(
-        self,
-        context: DraftContext,
-        tree: Tree,
-        path: Sequence[int],
-        predictions: Predictions | None,
-    ) -> None:
-        """From a verified tree, once `context` has committed its tokens."""
-        context.calibrator.learn(tree, path)
+        A draft that has been calibrated stays in its request's slot, for `Ledger.commit`.
+        """
+        return {row: Tree.chain(context.root) for row, context in contexts.items()}

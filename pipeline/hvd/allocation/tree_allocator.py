@@ -5,81 +5,90 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from hvd.allocation.batch_budget import fit_budget
-from hvd.allocation.context import DraftContext
+from hvd.allocation.batch_budget import nodes_that_pay
+from hvd.allocation.batch_growth import BatchGrowth, Drafts
+from hvd.allocation.context import DraftContext, LearnedState
 from hvd.allocation.costs import PassCosts
-from hvd.allocation.growth import Growth, Workspace, grow
 from hvd.allocation.policy import Contexts, Policy, Propose
-from hvd.base.constants import LARGEST_TREE
 from hvd.base.tree import DRAFT_SOURCES, Tree
 from hvd.bundle.mlp import Network
 from hvd.cache.features import Floats, TokenClasses
-from hvd.cache.sources import NO_OFFERS, CandidateSources
-from hvd.native.logits import Predictions
+from hvd.cache.sources import CandidateSources
+from hvd.cache.suffix_cache import Reading
+
+_SOURCES = np.array(DRAFT_SOURCES, object)
 
 
 @dataclass(frozen=True)
 class TreeAllocator(Policy):
     network: Network
     token_classes: TokenClasses
-    work: Workspace = field(default_factory=Workspace.empty)
     reads_predictions: bool = field(default=True, kw_only=True)
+    _grow: BatchGrowth = field(init=False)
 
-    @property
-    def uses_cache(self) -> bool:
-        return True
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_grow", BatchGrowth(self.network))
+
+    def reading(self, learned: LearnedState) -> Reading:
+        return Reading(drafts=False, text_model=learned.text_model)
+
+    def begin(self, context: DraftContext) -> None:
+        assert context.lookup
+        table, classes = context.learned.successors, self.token_classes
+        context.draw_on(CandidateSources(context.lookup, table, classes, context.retrieval))
 
     def plan(
         self, contexts: Contexts, propose: Propose | None, costs: Callable[[], PassCosts]
     ) -> dict[int, Tree]:
         """Each tree grows as if all others were its size. Then they share the budget."""
-        lengths = {row: context.length for row, context in contexts.items()}
-        by_size = {row: costs().at(length, len(contexts)) for row, length in lengths.items()}
-        trees = {row: self._grow(context, by_size[row]) for row, context in contexts.items()}
-        alone = {row: sum(tree.chances) for row, tree in trees.items()} if propose else {}
-        budgets = {row: contexts[row].learned.drafter_budget for row in alone}
-        asking = [row for row in alone if contexts[row].room and budgets[row].affords(alone[row])]
-        if propose and asking:
-            guides, spent = propose(asking)
-            for row, guide in guides.items():
-                cost, per_token = by_size[row], by_size[row][len(trees[row]) - 1] / alone[row]
-                tree = trees[row] = self._grow(contexts[row], cost + spent, guide.offers)
-                saved = sum(tree.chances) * per_token - cost[len(tree) - 1] - spent
-                budgets[row].book(alone[row], float(saved / cost[0]))
-        return fit_budget(trees, lengths, costs()) if len(trees) > 1 else trees
+        each = contexts.values()
+        requests = [(it.slot.address, it.room, it.most_nodes) for it in each]
+        lengths = np.array([it.length for it in each])
+        by_size = costs().at(lengths, len(contexts))
+        drafts = self._grow(requests, by_size)
+        if propose:
+            drafts = self._with_drafter(contexts, propose, requests, by_size, drafts)
+        sizes, nodes = drafts
+        if len(contexts) > 1:
+            rows, places = np.nonzero(nodes["chance"][:, 1:])
+            kept = nodes_that_pay(nodes["chance"][rows, places + 1], rows, lengths, costs())
+            sizes = 1 + np.bincount(rows[kept], minlength=len(sizes))
+        return dict(zip(contexts, _as_trees(sizes.tolist(), nodes), strict=True))
 
-    def learn(
+    def _with_drafter(
         self,
-        context: DraftContext,
-        tree: Tree,
-        path: Sequence[int],
-        predictions: Predictions | None,
-    ) -> None:
-        super().learn(context, tree, path, predictions)
-        if predictions:
-            lasts = context.learned.learns and not context.has_grammar
-            self._sources(context).observe(tree.tokens, predictions, path, lasts)
+        contexts: Contexts,
+        propose: Propose,
+        requests: Sequence[tuple[int, int, int]],
+        by_size: Floats,
+        alone: Drafts,
+    ) -> Drafts:
+        """Where a model drafter is likely to pay, its offers join the candidates."""
+        sizes, nodes = alone.sizes.copy(), alone.nodes.copy()
+        numbers = {row: number for number, row in enumerate(contexts)}
+        expected = dict(zip(contexts, nodes["chance"].sum(1).tolist(), strict=True))
+        budgets = {row: context.learned.drafter_budget for row, context in contexts.items()}
+        asking = [
+            row for row in numbers if contexts[row].room and budgets[row].affords(expected[row])
+        ]
+        guides, spent = propose(asking) if asking else ({}, 0.0)
+        if asked := [numbers[row] for row in guides]:
+            offers = [np.ascontiguousarray(guide.offers) for guide in guides.values()]
+            guided = self._grow([requests[it] for it in asked], by_size[asked] + spent, offers)
+            for row, size, own in zip(guides, *guided, strict=True):
+                cost = by_size[numbers[row]]
+                per_token = cost[sizes[numbers[row]] - 1] / expected[row]
+                saved = own["chance"].sum() * per_token - cost[size - 1] - spent
+                budgets[row].book(expected[row], float(saved / cost[0]))
+            sizes[asked], nodes[asked] = guided
+        return Drafts(sizes, nodes)
 
-    def _sources(self, context: DraftContext) -> CandidateSources:
-        if context.sources is None:
-            assert context.lookup
-            table = context.learned.successors
-            context.sources = CandidateSources(
-                context.lookup, table, self.token_classes, context.retrieval
-            )
-        return context.sources
 
-    def _grow(self, context: DraftContext, costs: Floats, offers: np.ndarray = NO_OFFERS) -> Tree:
-        """A model drafter's `offers` join the candidates."""
-        depth, weights = min(context.room, LARGEST_TREE), context.calibrator.weights
-        growth = Growth(costs, depth, context.branches, weights)
-        size = grow(self._sources(context).view(offers), self.network, growth, self.work)
-        nodes = self.work.nodes[:size]
-        return Tree(
-            nodes["token"].tolist(),
-            nodes["parent"].tolist(),
-            "merged" if size > 1 else "none",
-            nodes["chance"].tolist(),
-            [DRAFT_SOURCES[number] for number in nodes["source"].tolist()],
-            nodes["signals"].copy(),
-        )
+def _as_trees(sizes: list[int], nodes: np.ndarray) -> list[Tree]:
+    nodes = nodes[:, : max(sizes)]
+    columns = nodes["token"], nodes["parent"], nodes["chance"], _SOURCES[nodes["source"]]
+    rows = zip(sizes, *(column.tolist() for column in columns), strict=True)
+    return [
+        Tree(tokens[:n], parents[:n], "merged" if n > 1 else "none", chances[:n], sources[:n])
+        for n, tokens, parents, chances, sources in rows
+    ]

@@ -6,9 +6,10 @@ import mmap
 import os
 import stat
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 SEAL_BYTES = 32
 
@@ -53,6 +54,19 @@ def seal(path: Path) -> None:
     checksum = bytes.fromhex(file_digest(path))
     with path.open("ab") as file:
         file.write(checksum)
+
+
+def remembered(path: Path, measure: Callable[[], Any]) -> Any:
+    """The JSON in a file of the cache folder. If that is missing or damaged, it is measured."""
+    with suppress(OSError):  # another process may remove it
+        if is_sealed(path):
+            return json.loads(path.read_bytes()[:-SEAL_BYTES])
+    result = measure()
+    # A read-only home only means measuring again.
+    with suppress(OSError), atomic_file(path, shared=True) as partial:
+        partial.write_text(json.dumps(result))
+        seal(partial)
+    return result
 
 
 def is_sealed(path: Path) -> bool:

@@ -25,8 +25,17 @@ _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
 
 def kernel(function: Function) -> Function:
     """Compile on first call. A kernel may not allocate: it runs without reference counting."""
+    return _compiled(function, _OPTIONS)
+
+
+def view_kernel(function: Function) -> Function:
+    """A kernel that turns an address into an array. numba lets no other kernel return one."""
+    return _compiled(function, _OPTIONS | {"_nrt": True, "forceinline": True})
+
+
+def _compiled(function: Function, options: dict[str, Any]) -> Function:
     njit: Any = numba.njit
-    compiled = njit(**_OPTIONS)(function)
+    compiled = njit(**options)(function)
     compiled._cache = _Cache(function)
     return cast(Function, compiled)
 

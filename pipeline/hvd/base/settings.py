@@ -17,14 +17,14 @@ class Settings(BaseModel):
 
 
 class CacheSettings(Settings):
-    """The suffix cache. The defaults are the paper's."""
+    """The suffix cache. But for its size, the defaults are the paper's."""
 
     max_depth: int = Field(64, ge=2, le=LONGEST_DRAFT)
     max_draft_tokens: int = Field(64, ge=1, le=LONGEST_DRAFT)
     factor: float = Field(1.0, ge=0)
     offset: float = 0.0
     min_probability: float = Field(0.1, ge=0, le=1)
-    max_tokens: int = Field(500_000, ge=0, le=100_000_000)
+    max_tokens: int = Field(5_000_000, ge=0, le=100_000_000)
 
 
 class DraftSettings(Settings):

@@ -8,9 +8,10 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
-# "recycling" is the table of the target's own predictions. Only a whole tree can be "merged".
-Source = Literal["none", "cache", "recycling", "drafter", "merged"]
-DRAFT_SOURCES: tuple[Source, ...] = ("cache", "drafter", "recycling")
+# "recycling" is the table of the target's own predictions, and "text" the text model.
+# Only a whole tree can be "merged".
+Source = Literal["none", "cache", "recycling", "text", "drafter", "merged"]
+DRAFT_SOURCES: tuple[Source, ...] = ("cache", "drafter", "recycling", "text")
 # A token that a drafter offers after another, with its probability there.
 OFFER = np.dtype([("token", np.int64), ("parent", np.int64), ("step", np.float64)], align=True)
 

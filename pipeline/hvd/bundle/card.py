@@ -53,6 +53,7 @@ class _Validation(BaseModel):
     predictor: _Quality | None = None
     simulated_speedup_by_threshold: dict[str, dict[float, float]] = {}
     simulated_hvd_tree_speedup: float | None = None
+    simulated_text_model_gain: float | None = None
 
 
 def model_card(bundle: Bundle) -> str:
@@ -75,12 +76,13 @@ def describe(bundle: Bundle) -> str:
         "Target": f"{target.model} in {target.dtype}{revision}" + rounded,
         "Trained on": _data(known.data, manifest),
         "Drafter": "its own, in drafter/" if drafter == OWN_HEAD else drafter,
+        "Text model": _text_model(bundle, known),
         "Method": f"{manifest.method}; the threshold of hvd is {manifest.threshold:g}",
         "Speed-up": _speedups(known, manifest),
         "Predictor": known.predictor
         and "precision {precision:.2f} and recall {recall:.2f} on validation, for {threshold:g} or "
         "more accepted tokens".format(**known.predictor.model_dump()),
-        "Holds text": _text(manifest),
+        "Holds text": _text(bundle),
         "Text from": _owners(manifest),
         "Format": manifest.format_version,
     }
@@ -99,9 +101,17 @@ def _data(data: TrainingData | None, manifest: Manifest) -> str | None:
     )
 
 
-def _text(manifest: Manifest) -> str:
+def _text_model(bundle: Bundle, known: _Validation) -> str:
+    gain = known.simulated_text_model_gain
+    simulated = f"; with it, hvd_tree is {gain:.2f}x as fast in simulation" if gain else ""
+    return ("its own" if bundle.has_text_model else "none") + simulated
+
+
+def _text(bundle: Bundle) -> str:
+    manifest = bundle.manifest
     if manifest.contains_user_text:
-        return "yes: its cache holds the training outputs, which may quote their prompts"
+        held = "yes: its cache holds the training outputs, which may quote their prompts"
+        return held + "; its text model can repeat them" * bundle.has_text_model
     if manifest.drafter.model == OWN_HEAD:
         return "only as its drafter has learnt it"
     return "no"

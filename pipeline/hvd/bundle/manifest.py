@@ -26,6 +26,7 @@ from hvd.base.settings import (
 )
 from hvd.bundle.owned_cache import OwnedCache
 from hvd.bundle.warm_cache import WarmCache
+from hvd.cache.text_model import TextModel
 
 FORMAT_VERSION = 5
 MANIFEST = "manifest.json"
@@ -33,6 +34,8 @@ TORCHSCRIPT = "predictor.pt"
 WEIGHTS = "predictor.safetensors"
 ACCEPTANCE_TORCHSCRIPT = "acceptance.pt"
 ACCEPTANCE_WEIGHTS = "acceptance.safetensors"
+TEXT_TORCHSCRIPT = "text_model.pt"
+TEXT_WEIGHTS = "text_model.safetensors"
 WARM_CACHE = "warm_cache.safetensors"
 OWN_HEAD = "./drafter"  # as `drafter.model`: the head in the bundle's own folder
 # The config keys that `training` may set. A bundle may come from a stranger.
@@ -166,6 +169,10 @@ class Bundle:
         except (LookupError, TypeError, ValueError, safetensors.SafetensorError) as error:
             raise self.damaged(f"{name}: {first_line(error)}") from error
 
+    @property
+    def has_text_model(self) -> bool:
+        return TEXT_WEIGHTS in self.manifest.sha256
+
     def readable_owners(self, audience: Audience | None) -> frozenset[str]:
         """Whose text may draft for `audience`. Without an audience, everyone's may."""
         owners = self.manifest.owners
@@ -189,6 +196,11 @@ class Bundle:
             with self.reading(WARM_CACHE) as arrays:
                 stored = OwnedCache.from_arrays(arrays, self.manifest.owners, vocabulary)
                 caches = {owners: stored.of(owners, vocabulary) for owners in caches}
+        everyone = frozenset(self.manifest.owners)
+        if self.has_text_model and everyone in caches:  # it can repeat any of the training text
+            with self.reading(TEXT_WEIGHTS) as arrays:
+                text_model = TextModel(arrays, vocabulary)
+            caches[everyone] = replace(caches[everyone], text_model=text_model)
         if profile := self.manifest.drafter_profile:
             caches = {owners: profile.applied_to(warm) for owners, warm in caches.items()}
         return [caches[owners] for owners in readable]

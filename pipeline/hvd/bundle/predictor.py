@@ -7,10 +7,9 @@ import numpy as np
 
 from hvd.base.errors import HVDError
 from hvd.bundle.manifest import ACCEPTANCE_WEIGHTS, WEIGHTS, Bundle
-from hvd.bundle.mlp import Network, as_network, predict_payoff, run_network
+from hvd.bundle.mlp import Network, PayoffPredictor
 from hvd.cache.candidates import CANDIDATE_FEATURES
 from hvd.cache.features import FEATURE_NAMES, Floats
-from hvd.cache.suffix_cache import Lookup
 from hvd.targets.loading import tokenizer_fingerprint
 
 
@@ -21,11 +20,13 @@ class Predictor:
         self.bundle, manifest = bundle, bundle.manifest
         self.acceptance: Network | None = None
         with bundle.reading(WEIGHTS) as arrays:
-            self._network = as_network(arrays, manifest.feature_names, FEATURE_NAMES)
+            self._network = Network(arrays, manifest.feature_names, FEATURE_NAMES)
             self.token_classes = np.array(arrays["token_classes"], np.uint8).ravel()
+        self.payoff = PayoffPredictor(self._network, self.token_classes)
+        self.payoff_reads_text = self._network.has_seen(FEATURE_NAMES.index("text_copy"))
         if names := manifest.candidate_feature_names:
             with bundle.reading(ACCEPTANCE_WEIGHTS) as arrays:
-                self.acceptance = as_network(arrays, names, CANDIDATE_FEATURES)
+                self.acceptance = Network(arrays, names, CANDIDATE_FEATURES)
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
@@ -43,15 +44,13 @@ class Predictor:
         parts = {"hvd": self._network, "hvd_tree": self.acceptance, "sv": self.bundle.manifest.sv}
         return tuple(method for method, part in parts.items() if part is not None)
 
-    def payoff(self, lookup: Lookup) -> float:
-        state, request, shared, _ = lookup.position()
-        return predict_payoff(self._network, state, request, shared, self.token_classes)
-
     def predict(self, features: Floats) -> float:
         """From one row of the bundle's own features, in its manifest's order."""
         if features.shape != (count := len(self._network.columns),):
             raise HVDError(f"Expected one row of {count} features.")
-        return run_network(self._network._replace(columns=np.arange(count)), features)
+        row = np.zeros((1, len(FEATURE_NAMES)), np.float32)
+        row[0, self._network.columns] = features
+        return float(self._network(row)[0])
 
     def check_tokens(self, vocabulary: int, tokenizer: Any) -> None:
         """Token ids must mean what they meant in training. Without a tokenizer, only size tells."""

@@ -15,6 +15,7 @@ from hvd.base.files import atomic_file
 from hvd.cache.automaton import NONE, Ints
 from hvd.cache.retrieval.store import KEY_WORDS, KeyedTokens
 from hvd.cache.successors import Successors
+from hvd.cache.text_model import TextModel
 
 FORMAT_VERSION = 2  # of a saved cache
 _WARM_ARRAYS = {
@@ -34,6 +35,7 @@ class WarmCache:
     drafter_savings: NDArray[Any] | None = None  # the drafter budget's
     states: KeyedTokens = field(default_factory=KeyedTokens.joined)
     key: str | None = None  # the digest of the API key that a loaded file was saved for
+    text_model: TextModel | None = None  # always the bundle's, so a saved cache leaves it out
 
     @classmethod
     def empty(cls, vocabulary: int) -> Self:
@@ -42,7 +44,7 @@ class WarmCache:
     def completed_by(self, bundled: Self) -> Self:
         """A cache of format 1 has no keys, and knows nothing of the bundle's drafter."""
         if self.drafter_savings is not None:
-            return self
+            return replace(self, text_model=bundled.text_model)
         calibration = self.calibration if bundled.calibration is None else bundled.calibration
         return replace(
             bundled, outputs=self.outputs, successors=self.successors, calibration=calibration

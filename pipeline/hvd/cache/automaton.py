@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hvd.base.jit import kernel
+from hvd.native.arrays import matrix_in, vector_in
 
 Ints = NDArray[np.int32]
 
@@ -24,28 +25,52 @@ ROWS_PER_TOKEN = 5  # n tokens make fewer than 2n nodes and 3n edges (Blumer et 
 COLUMNS = 6
 TOKEN = 0
 LENGTH, LINK, COUNT, BEST_EDGE, FIRST_EDGE = 1, 2, 3, 4, 5
-SOURCE, TARGET, SIBLING = 1, 2, 3
+# SEEN is how many tokens the automaton held when the edge was last taken. A node's first edge
+# also names the one that was taken last.
+SOURCE, TARGET, SIBLING, SEEN, LATEST_EDGE = 1, 2, 3, 4, 5
 
 Place = tuple[int, int, int]  # a sequence's last node, and the cursor at its end
 START: Place = (ROOT, ROOT, 0)
 
-USED, PROTECTED, JOURNALED = 0, 1, 2
+USED, PROTECTED, JOURNALED, TOKENS, CAPACITY = range(5)
 
 
 class Automaton(NamedTuple):
     rows: Ints
     slots: Ints  # hash table from (node, token) to edge, linear probing; 0 is empty
-    sizes: NDArray[np.int64]  # USED rows, rows PROTECTED by the journal, rows JOURNALED
+    # USED rows, rows PROTECTED by the journal, rows JOURNALED, TOKENS held, and its CAPACITY
+    sizes: NDArray[np.int64]
     journal: Ints  # a changed row as it was, then its number
     journaled: NDArray[np.bool_]
 
 
 @kernel
+def automaton_at(table: int) -> Automaton:
+    """From the address of an index's table."""
+    return Automaton(
+        matrix_in(table, 0, np.int32, COLUMNS),
+        vector_in(table, 1, np.int32),
+        vector_in(table, 2, np.int64),
+        matrix_in(table, 3, np.int32, COLUMNS + 1),
+        vector_in(table, 4, np.bool_),
+    )
+
+
+@kernel
+def has_room(automaton: Automaton, tokens: int) -> bool:
+    return bool(automaton.sizes[TOKENS] + tokens <= automaton.sizes[CAPACITY])
+
+
+@kernel
+def first_slot(automaton: Automaton, node: int, token: int) -> int:
+    mixed = (node * 0x9E3779B1 + token) * 0x2545F4914F6CDD1D
+    return (mixed >> 32) & (len(automaton.slots) - 1)
+
+
+@kernel
 def _slot(automaton: Automaton, node: int, token: int) -> int:
     """Where the edge is, or where it would go."""
-    rows, slots = automaton.rows, automaton.slots
-    mixed = (node * 0x9E3779B1 + token) * 0x2545F4914F6CDD1D
-    slot = (mixed >> 32) & (len(slots) - 1)
+    rows, slots, slot = automaton.rows, automaton.slots, first_slot(automaton, node, token)
     while slots[slot] and (rows[slots[slot], SOURCE] != node or rows[slots[slot], TOKEN] != token):
         slot = (slot + 1) & (len(slots) - 1)
     return slot
@@ -91,6 +116,7 @@ def _add_edge(automaton: Automaton, node: int, token: int, target: int) -> int:
     automaton.sizes[USED] += 1
     row = automaton.rows[edge]
     row[TOKEN], row[SOURCE], row[TARGET] = token, node, target
+    row[SEEN], row[LATEST_EDGE] = 0, edge
     first = automaton.rows[node, FIRST_EDGE]
     if first == NONE:
         row[SIBLING] = NONE
@@ -114,8 +140,11 @@ def _exact_child(automaton: Automaton, node: int, token: int) -> int:
     edge = rows[child, FIRST_EDGE]
     while edge != NONE:
         copied = _add_edge(automaton, clone, rows[edge, TOKEN], rows[edge, TARGET])
+        rows[copied, SEEN] = rows[edge, SEEN]
         if edge == rows[child, BEST_EDGE]:
             rows[clone, BEST_EDGE] = copied
+        if edge == rows[rows[child, FIRST_EDGE], LATEST_EDGE]:
+            rows[rows[clone, FIRST_EDGE], LATEST_EDGE] = copied
         edge = rows[edge, SIBLING]
     while node != NONE:
         edge = find_edge(automaton, node, token)
@@ -174,8 +203,11 @@ def append(automaton: Automaton, last: int, cursor: int, token: int, depth: int)
     grown = _grow(automaton, last, token)
     node = suffix_node(automaton, cursor, min(rows[last, LENGTH], depth - 1))
     counted = NONE
+    automaton.sizes[TOKENS] += 1
     while node != NONE:
         edge = find_edge(automaton, node, token)
+        _write(automaton, edge, SEEN, automaton.sizes[TOKENS])
+        _write(automaton, rows[node, FIRST_EDGE], LATEST_EDGE, edge)
         child = rows[edge, TARGET]
         if child != counted:
             _write(automaton, child, COUNT, rows[child, COUNT] + 1)

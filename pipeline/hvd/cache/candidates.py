@@ -1,41 +1,56 @@
 """The tokens that might follow a cursor, from every source, and the features of each."""
 
-from typing import NamedTuple
-
 import numpy as np
 
+from hvd.base.constants import LONGEST_DRAFT
 from hvd.base.jit import Record, kernel
 from hvd.cache.automaton import (
     BEST_EDGE,
     COUNT,
     FIRST_EDGE,
+    LATEST_EDGE,
     LENGTH,
     LINK,
     NONE,
     ROOT,
+    SEEN,
     SIBLING,
     TARGET,
     TOKEN,
+    TOKENS,
     Automaton,
     Ints,
+    automaton_at,
     find_edge,
-    suffix_node,
 )
-from hvd.cache.cursor import LONGEST_SKIP, source_edge, suppose
+from hvd.cache.cursor import LONGEST_SKIP, MATCH_CURSOR, source_edge, suppose
 from hvd.cache.features import CLASS_NAMES, CLASSES, Floats, TokenClasses, named_columns
+from hvd.cache.matches import FOLLOWED, find_matches
 from hvd.cache.retrieval.search import (
+    NEIGHBOUR,
+    NEIGHBOURS,
     RETRIEVAL_FEATURES,
-    RetrievalView,
     describe_retrieved,
     find_neighbours,
 )
-from hvd.cache.successors import Successors
+from hvd.cache.retrieval.store import keyed_tokens_at
+from hvd.cache.sources import classes_of, lasting_after, notes_of, recent_after, state_of
+from hvd.cache.state import index_depth
+from hvd.cache.text_candidates import (
+    TEXT_FEATURES,
+    describe_by_text,
+    offer_from_text,
+    rate_by_text,
+)
+from hvd.cache.text_model import MEMORY, TEXT_SCRATCH, read_token
+from hvd.native.dense import whole_panels
 
 MOST_CANDIDATES = 24
 _MOST_OFFERS = 8  # of a drafter
 _MATCHES_TRIED = 3  # per index, from the longest down
 _RIVALS_TRIED = 3  # other tokens that have followed the longest match
 _LEAST_PROBABILITY, _LEAST_VOTE = 0.05, 0.005
+_LONGEST_AGED = 4  # match; a bundle that has seen only near copies would doubt far ones
 _PERCENT = 100  # the network takes log(1 + x), which would leave a fraction nearly as it is
 
 _OF_INDEX = (
@@ -58,32 +73,41 @@ CANDIDATE_FEATURES = (
     *(f"{token}_{name}" for token in ("parent", "own") for name in CLASS_NAMES),
     *RETRIEVAL_FEATURES,
     *("drafter_odds", "drafter_top_odds", "drafter_rivals"),
+    # Ages count the tokens since this one last followed its match, its parent, or anything.
+    *("request_age", "request_pair_age", "request_token_age", "request_token_count"),
+    *("request_is_latest", "global_is_latest"),
+    *TEXT_FEATURES,
 )
+FEATURE_ROW = whole_panels(len(CANDIDATE_FEATURES))
 CANDIDATE = np.dtype(
     [
         ("token", np.int64),
         ("offer", np.int64),  # its place among the drafter's offers
         ("entry", np.int64),  # the earlier position whose key stands for its own
         ("similarity", np.float64),  # of that position's parent to its own parent
+        ("text_chance", np.float64),  # this and the next two are the text model's opinion
+        ("as_word", np.float64),
+        ("is_rare", np.bool_),
+        ("is_own", np.bool_),  # only the text model offers it
     ],
     align=True,
 )
+# A node of a draft, or its root, from which candidates go on.
+POSITION = np.dtype([("depth", np.int64), ("cursor", MATCH_CURSOR), ("text", MEMORY)], align=True)
 _AT, _IN_INDEX, _IN_TABLE = map(named_columns, (CANDIDATE_FEATURES, _OF_INDEX, _OF_TABLE))
-
-
-class CacheView(NamedTuple):
-    """All that kernels read of one request's sources."""
-
-    states: Record
-    request: Automaton
-    shared: Automaton
-    index_depth: int
-    lasting: Successors  # what the target predicted after each token, before this request
-    recent: Successors  # and in it
-    confidence: float  # the probability of the last committed token, or 0 if unknown
-    token_classes: TokenClasses
-    retrieval: RetrievalView
-    offers: Record  # a model drafter's, root first; none if it was not asked
+SCRATCH = np.dtype(
+    [
+        ("text", np.float32, TEXT_SCRATCH),
+        ("neighbours", NEIGHBOUR, NEIGHBOURS),
+        ("in_request", FOLLOWED, MOST_CANDIDATES),
+        ("in_global", FOLLOWED, MOST_CANDIDATES),
+        ("chain", np.int32, LONGEST_DRAFT),
+    ],
+    align=True,
+)
+_LEAST_TEXT_CHANCE = 0.015
+_DOUBT = 0.5  # the predictor may double the text model's chance, so half of what is of use counts
+_HOPE = 0.03  # a candidate of the cache can be far likelier than the text model thinks
 
 
 @kernel
@@ -93,7 +117,7 @@ def _offer(found: Record, count: int, token: int) -> int:
             return count
     if count == MOST_CANDIDATES:
         return count
-    found[count].token, found[count].offer = token, NONE
+    found[count].token, found[count].offer, found[count].is_own = token, NONE, False
     return count + 1
 
 
@@ -103,6 +127,7 @@ def _offer_from_drafter(found: Record, offers: Record, parent: int) -> int:
     for index in range(1, len(offers) if parent != NONE else 0):
         if offers[index].parent == parent and count < _MOST_OFFERS:
             found[count].token, found[count].offer = offers[index].token, index
+            found[count].is_own = False
             count += 1
     return count
 
@@ -119,6 +144,7 @@ def _offer_from_index(found: Record, count: int, automaton: Automaton, longest: 
             count, last, tried = _offer(found, count, token), token, tried + 1
         node = rows[node, LINK]
     edge = rows[longest, FIRST_EDGE]
+    count = _offer(found, count, rows[rows[edge, LATEST_EDGE], TOKEN])
     for _ in range(_RIVALS_TRIED):
         if edge != NONE:
             count, edge = _offer(found, count, rows[edge, TOKEN]), rows[edge, SIBLING]
@@ -134,27 +160,35 @@ def _offer_from_table(found: Record, count: int, ids: Ints, probabilities: Float
 
 
 @kernel
-def _describe_in_index(
-    out: Floats, automaton: Automaton, match: Record, pair: int, token: int
-) -> None:
-    rows, at, node, length = automaton.rows, _IN_INDEX, match.node, match.length
-    out[at.longest_match], out[at.longest_count] = length, rows[node, COUNT]
-    out[at.hit_rate] = _PERCENT * match.hit_rate
-    edge = find_edge(automaton, pair, token)
-    if edge == NONE:  # so no longer match goes on with it either
-        node, length = ROOT, 0
-    elif pair != ROOT:
-        out[at.pair_count] = rows[rows[edge, TARGET], COUNT]
+def _describe_in_index(out: Floats, rows: Ints, match: Record, pair: int, own: Record) -> None:
+    at, node, edge = _IN_INDEX, own.node, own.edge
+    if own.from_pair != NONE:
+        out[at.pair_count] = rows[rows[own.from_pair, TARGET], COUNT]
         out[at.pair_share] = _PERCENT * out[at.pair_count] / rows[pair, COUNT]
-    edge = find_edge(automaton, node, token)
-    while edge == NONE and node != ROOT:
-        node = rows[node, LINK]
-        length, edge = rows[node, LENGTH], find_edge(automaton, node, token)
     if edge != NONE:
-        out[at.match], out[at.count] = length + 1, rows[rows[edge, TARGET], COUNT]
+        out[at.match] = 1 + min(match.length, rows[node, LENGTH])
+        out[at.count] = rows[rows[edge, TARGET], COUNT]
         if node != ROOT:
             out[at.share] = _PERCENT * out[at.count] / rows[node, COUNT]
             out[at.is_best] = edge == rows[node, BEST_EDGE]
+
+
+@kernel
+def _is_latest(rows: Ints, node: int, edge: int) -> bool:
+    return bool(node != ROOT and rows[rows[node, FIRST_EDGE], LATEST_EDGE] == edge)
+
+
+@kernel
+def _describe_ages(out: Floats, request: Automaton, edge: int, from_pair: int, token: int) -> None:
+    rows, now = request.rows, request.sizes[TOKENS] + 1
+    alone = find_edge(request, ROOT, token)
+    out[_AT.request_age], out[_AT.request_token_age] = (
+        now - rows[edge, SEEN],
+        now - rows[alone, SEEN],
+    )
+    out[_AT.request_token_count] = rows[rows[alone, TARGET], COUNT]
+    if from_pair != NONE:
+        out[_AT.request_pair_age] = now - rows[from_pair, SEEN]
 
 
 @kernel
@@ -196,34 +230,42 @@ def is_cached(features: Floats) -> bool:
 
 
 @kernel
-def start_draft(cursors: Record, view: CacheView) -> None:
-    """Puts the first cursor on the last committed token."""
-    cursors[0] = view.states[0].cursor
-    root, keyed = cursors[0], len(view.retrieval.own.tokens)
-    root.offer, root.entry, root.similarity = 0, keyed - 1, min(keyed, 1)
+def is_retrieved(features: Floats) -> bool:
+    return bool(features[_AT.retrieved_count])
 
 
 @kernel
-def take_candidate(cursor: Record, view: CacheView, candidate: Record) -> None:
-    suppose(cursor, view.request, view.shared, candidate.token, view.index_depth)
+def start_draft(positions: Record, sources: int) -> None:
+    """Puts the first position on the last committed token."""
+    root, state, own_keys = positions[0], state_of(sources), notes_of(sources).own_keys
+    root.depth, root.cursor, root.text = 0, state.cursor, state.text
+    keyed, cursor = len(keyed_tokens_at(own_keys).tokens) if own_keys else 0, root.cursor
+    cursor.offer, cursor.entry, cursor.similarity = 0, keyed - 1, min(keyed, 1)
+
+
+@kernel
+def take_candidate(
+    parent: Record, position: Record, sources: int, candidate: Record, scratch: Record
+) -> None:
+    """Puts `position` on the candidate. It may be its own `parent`."""
+    position.depth, position.cursor = parent.depth + 1, parent.cursor
+    state, cursor, token = state_of(sources), position.cursor, candidate.token
+    request = automaton_at(state.request)
+    suppose(cursor, request, automaton_at(state.shared), token, index_depth(state))
     cursor.offer, cursor.entry = candidate.offer, candidate.entry
     cursor.similarity = candidate.similarity
+    if state.text_model:
+        read_token(
+            state.text_model, parent.text, position.text, token, cursor, request, scratch.text
+        )
 
 
 @kernel
-def find_candidates(
-    cursor: Record, depth: int, view: CacheView, found: Record, features: Floats
-) -> int:
-    """Fills `found`, the drafter's first, and describes them. Returns how many there are."""
-    request, shared, generated = view.request, view.shared, view.states[0].generated
-    row = min(cursor.token, len(view.lasting.ids) - 1)  # a tokenizer may outnumber its model
-    lasting_ids, lasting = view.lasting.ids[row], view.lasting.probabilities[row]
-    recent_ids, recent = view.recent.ids[row], view.recent.probabilities[row]
-    here, there = cursor.in_request, cursor.in_global
-    near = view.retrieval.neighbours[: find_neighbours(view.retrieval, cursor, depth)]
-    offered = _offer_from_drafter(found, view.offers, cursor.offer)
-    count = _offer_from_index(found, offered, request, here.node)
-    count = _offer_from_index(found, count, shared, there.node)
+def _offer_from_cache(found: Record, count: int, cursor: Record, sources: int, near: Record) -> int:
+    state = state_of(sources)
+    request = automaton_at(state.request)
+    count = _offer_from_index(found, count, request, cursor.in_request.node)
+    count = _offer_from_index(found, count, automaton_at(state.shared), cursor.in_global.node)
     for skip in range(2):
         edge = source_edge(cursor, request, skip)
         if edge != NONE:
@@ -231,27 +273,106 @@ def find_candidates(
     for rank in range(len(near)):
         if near[rank].vote >= _LEAST_VOTE:
             count = _offer(found, count, near[rank].next)
-    count = _offer_from_table(found, count, recent_ids, recent)
-    count = _offer_from_table(found, count, lasting_ids, lasting)
+    count = _offer_from_table(found, count, *recent_after(sources, cursor.token))
+    return _offer_from_table(found, count, *lasting_after(sources, cursor.token))
 
-    pair_here, pair_there = suffix_node(request, here.node, 1), suffix_node(shared, there.node, 1)
-    for number in range(count):
+
+@kernel
+def _describe_position(out: Floats, position: Record, sources: int) -> None:
+    """What all its candidates have in common. The other features are set to 0."""
+    state, cursor, depth = state_of(sources), position.cursor, position.depth
+    for column in range(len(out)):
+        out[column] = 0
+    for table, match, first in (
+        (state.request, cursor.in_request, _AT.request_longest_match),
+        (state.shared, cursor.in_global, _AT.global_longest_match),
+    ):
+        out[first + _IN_INDEX.longest_match] = match.length
+        out[first + _IN_INDEX.longest_count] = automaton_at(table).rows[match.node, COUNT]
+        out[first + _IN_INDEX.hit_rate] = _PERCENT * match.hit_rate
+    out[_AT.copied], out[_AT.since_copy] = cursor.copied, cursor.since_copy
+    out[_AT.depth], out[_AT.generated_length] = depth, state.generated + depth
+    out[_AT.confidence] = 0 if depth else _PERCENT * notes_of(sources).confidence
+    _describe_classes(out[_AT.parent_whitespace :], classes_of(sources), cursor.token)
+
+
+@kernel
+def _describe_in_cache(
+    features: Floats, found: Record, cursor: Record, sources: int, work: Record
+) -> None:
+    state = state_of(sources)
+    request, shared = automaton_at(state.request), automaton_at(state.shared)
+    here, there = cursor.in_request, cursor.in_global
+    pair_there = find_matches(shared, there, found, work.in_global, work.chain)
+    pair_here = find_matches(request, here, found, work.in_request, work.chain)
+    lasting, recent = lasting_after(sources, cursor.token), recent_after(sources, cursor.token)
+    for number in range(len(found)):
         out, token = features[number], found[number].token
-        for column in range(len(out)):
-            out[column] = 0
-        _describe_in_index(out, request, here, pair_here, token)
-        _describe_in_index(out[_AT.global_longest_match :], shared, there, pair_there, token)
-        _describe_in_table(out[_AT.lasting_probability :], lasting_ids, lasting, token)
-        _describe_in_table(out[_AT.recent_probability :], recent_ids, recent, token)
-        for skip in range(LONGEST_SKIP, -1, -1):
-            edge = source_edge(cursor, request, skip)
-            if edge != NONE and request.rows[edge, TOKEN] == token:
-                out[_AT.resumes], out[_AT.resumes_later] = skip == 0, skip
-        out[_AT.copied], out[_AT.since_copy] = cursor.copied, cursor.since_copy
-        out[_AT.depth], out[_AT.generated_length] = depth, generated + depth
-        out[_AT.confidence] = 0 if depth else _PERCENT * view.confidence
-        _describe_classes(out[_AT.parent_whitespace :], view.token_classes, cursor.token)
-        _describe_classes(out[_AT.own_whitespace :], view.token_classes, token)
-        describe_retrieved(out[_AT.neighbours :], near, cursor, found[number])
-        _describe_offers(out, view.offers, found[:offered], token)
+        own = work.in_request[number]
+        _describe_in_index(out, request.rows, here, pair_here, own)
+        if own.edge != NONE:
+            out[_AT.request_is_latest] = _is_latest(request.rows, own.node, own.edge)
+        if own.edge != NONE and out[_AT.request_match] <= _LONGEST_AGED:
+            _describe_ages(out, request, own.edge, own.from_pair, token)
+        own = work.in_global[number]
+        _describe_in_index(out[_AT.global_longest_match :], shared.rows, there, pair_there, own)
+        out[_AT.global_is_latest] = _is_latest(shared.rows, own.node, own.edge)
+        _describe_in_table(out[_AT.lasting_probability :], *lasting, token)
+        _describe_in_table(out[_AT.recent_probability :], *recent, token)
+        _describe_classes(out[_AT.own_whitespace :], classes_of(sources), token)
+    for skip in range(LONGEST_SKIP, -1, -1):
+        edge = source_edge(cursor, request, skip)
+        for number in range(len(found) if edge != NONE else 0):
+            if request.rows[edge, TOKEN] == found[number].token:
+                features[number, _AT.resumes], features[number, _AT.resumes_later] = skip == 0, skip
+
+
+@kernel
+def _without_hopeless(found: Record, first: int, end: int, count: int, least: float) -> int:
+    """Drops those from `first` to `end` whose text chance is below `least`. Returns the count."""
+    kept = min(first, count)
+    for number in range(first, count):
+        candidate = found[number]
+        if number >= end or max(candidate.text_chance, candidate.as_word) >= least:
+            found[kept], kept = candidate, kept + 1
+    return kept
+
+
+@kernel
+def find_candidates(
+    position: Record,
+    sources: int,
+    offers: Record,  # a model drafter's, root first; none if it was not asked
+    wanted: tuple[float, bool],  # the least chance that is of use, and whether any but the best is
+    found: Record,
+    features: Floats,
+    scratch: Record,
+) -> int:
+    """Fills `found`, the drafter's first, and describes them. Returns how many there are."""
+    cursor, notes, model = position.cursor, notes_of(sources), state_of(sources).text_model
+    keys = notes.own_keys, notes.stored_keys
+    near = scratch.neighbours[: find_neighbours(*keys, cursor, position.depth, scratch.neighbours)]
+    offered = _offer_from_drafter(found, offers, cursor.offer)
+    count, best, second = _offer_from_cache(found, offered, cursor, sources, near), 0.0, 0.0
+    if model:
+        for number in range(count):
+            rate_by_text(model, position.text, found[number])
+            chance = found[number].text_chance
+            best, second = max(best, chance), max(second, min(best, chance))
+        useful = max(wanted[0], 0.0 if wanted[1] else best)
+        least, rated = max(_LEAST_TEXT_CHANCE, _DOUBT * useful), count
+        count = offer_from_text(found, count, model, position.text, least, scratch.text)
+        count = _without_hopeless(found, max(offered, 1), rated, count, _HOPE * useful)
+    _describe_position(features[0], position, sources)
+    for number in range(1, count):
+        for column in range(FEATURE_ROW):
+            features[number, column] = features[0, column]
+    _describe_in_cache(features, found[:count], cursor, sources, scratch)
+    for number in range(count):
+        out, candidate = features[number], found[number]
+        describe_retrieved(out[_AT.neighbours :], near, cursor, candidate)
+        _describe_offers(out, offers, found[:offered], candidate.token)
+        if model:
+            rival = second if candidate.text_chance == best else best
+            describe_by_text(out[_AT.has_text_model :], position.text, candidate, rival)
     return count

@@ -40,10 +40,10 @@ DRAFT = np.dtype(
 class Limits(NamedTuple):
     draft_tokens: Ints  # the longest draft allowed, by length of match
     min_probability: float
-    depth: int
 
 
-def draft_limits(settings: "CacheSettings") -> Limits:
+def draft_limits(settings: "CacheSettings") -> Ints:
+    """The longest draft allowed, by length of match."""
     allowed = [
         min(
             settings.max_draft_tokens,
@@ -52,7 +52,7 @@ def draft_limits(settings: "CacheSettings") -> Limits:
         )
         for match in range(settings.max_depth)
     ]
-    return Limits(np.array(allowed, np.int32), settings.min_probability, settings.max_depth)
+    return np.array(allowed, np.int32)
 
 
 @kernel

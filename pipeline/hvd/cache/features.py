@@ -1,4 +1,4 @@
-"""The payoff predictor's inputs: the four groups of the paper's Table 9, and one of our own."""
+"""The payoff predictor's inputs: the four groups of the paper's Table 9, and two of our own."""
 
 import string
 from collections import namedtuple
@@ -9,8 +9,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hvd.base.jit import Record, kernel
-from hvd.cache.automaton import COUNT, FIRST_EDGE, NONE, ROOT, TARGET, TOKEN, Automaton, find_edge
+from hvd.cache.automaton import (
+    COUNT,
+    FIRST_EDGE,
+    NONE,
+    ROOT,
+    TARGET,
+    TOKEN,
+    Automaton,
+    automaton_at,
+    find_edge,
+)
 from hvd.cache.history import WINDOW
+from hvd.cache.text_model import is_word, token_chance, word_chance
 
 Floats = NDArray[np.float32]
 TokenClasses = NDArray[np.uint8]  # per token id, one bit for each of CLASS_NAMES
@@ -51,9 +62,11 @@ FEATURE_GROUPS = {
         *("copy_agrees", "copied", "since_copy"),
         *(f"until_{name}" for name in CLASS_NAMES),
     ),
+    # Its chance for the draft's first token, and for its own hint. Without one, both are 0.
+    "text_model": ("text_first", "text_copy"),
 }
 FEATURE_NAMES = tuple(name for group in FEATURE_GROUPS.values() for name in group)
-PAPER_FEATURES = FEATURE_NAMES[: -len(FEATURE_GROUPS["draft_agreement"])]
+PAPER_FEATURES = FEATURE_NAMES[: FEATURE_NAMES.index("request_longest")]
 
 
 def named_columns(names: Sequence[str]) -> Any:
@@ -126,10 +139,23 @@ def _write_copy(out: Floats, request: Automaton, cursor: Record, draft: Record) 
 
 
 @kernel
-def write_features(
-    out: Floats, state: Record, request: Automaton, shared: Automaton, token_classes: TokenClasses
-) -> None:
+def odds_feature(chance: float) -> float:
+    """The network takes log(1 + x), which makes this the log odds down to one in a thousand."""
+    return 1000 * chance / (1.001 - min(chance, 1.0))
+
+
+@kernel
+def _write_text_model(out: Floats, state: Record) -> None:
+    model, memory, token = state.text_model, state.text, state.draft.tokens[0]
+    as_word = word_chance(model, memory, token) if is_word(model, token) else 0.0
+    out[COLUMN.text_first] = odds_feature(token_chance(memory, token, as_word))
+    out[COLUMN.text_copy] = 1 + odds_feature(token_chance(memory, memory.hint, 0.0))
+
+
+@kernel
+def write_features(out: Floats, state: Record, token_classes: TokenClasses) -> None:
     """Every feature is at least 0."""
+    request, shared = automaton_at(state.request), automaton_at(state.shared)
     draft, history = state.draft, state.history
     recent = max(1, min(history.cycles, WINDOW))
     selected = accepted = 0
@@ -160,6 +186,8 @@ def write_features(
     _write_agreement(out[COLUMN.request_longest :], request, state.cursor.in_request, state)
     _write_agreement(out[COLUMN.global_longest :], shared, state.cursor.in_global, state)
     _write_copy(out, request, state.cursor, draft)
+    if state.text_model and draft.length:
+        _write_text_model(out, state)
     for position in range(draft.length):
         token = draft.tokens[position]
         bits = token_classes[token] if token < len(token_classes) else 0

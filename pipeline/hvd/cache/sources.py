@@ -1,90 +1,113 @@
-"""One request's sources of candidates: both indexes, retrieval and the target's predictions."""
+"""One request's sources of candidates: its look-up, retrieval and the target's predictions."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from hvd.base.jit import Record, kernel
+from hvd.base.jit import Record, kernel, view_kernel
 from hvd.base.tree import OFFER
-from hvd.cache.automaton import NONE, Ints
-from hvd.cache.candidates import (
-    CANDIDATE,
-    CANDIDATE_FEATURES,
-    MOST_CANDIDATES,
-    CacheView,
-    find_candidates,
-    start_draft,
-    take_candidate,
-)
+from hvd.cache.automaton import Ints
 from hvd.cache.features import Floats, TokenClasses
 from hvd.cache.retrieval.search import Retrieval
-from hvd.cache.retrieval.store import StateStore
-from hvd.cache.successors import Successors, blend_in
+from hvd.cache.state import STATE
+from hvd.cache.successors import Successors, blend_into_row
 from hvd.cache.suffix_cache import Lookup
-from hvd.native.logits import Predictions
+from hvd.native.arrays import ArrayTable, matrix_in, vector_in
+from hvd.native.logits import TOP_TOKENS
 
 # How far a new prediction replaces what is known. A rejected node's context was not the true one.
 _RECENT_WEIGHT, _LASTING_WEIGHT = 0.5, 0.1
+_RECENT_ROWS = 4096  # a token takes the row of its remainder, and drives out any other
 NO_OFFERS = np.zeros(0, OFFER)
+
+_NOTES = np.dtype(
+    [
+        ("confidence", np.float64),  # the probability of the last committed token, or 0 if unknown
+        ("own_keys", np.int64),  # this and the next are addresses of tables, or 0 without retrieval
+        ("stored_keys", np.int64),
+    ],
+    align=True,
+)
+_STATE, _NOTED, _CLASSES, _OWNERS, _LASTING = range(5)
+_RECENT = _LASTING + len(Successors._fields)
 
 
 class CandidateSources:
+    """Kernels know it by its `address`."""
+
     def __init__(
         self,
         lookup: Lookup,
-        lasting: Successors,
+        lasting: Successors,  # what the target predicted after each token, before this request
         token_classes: TokenClasses,
         retrieval: Retrieval | None = None,
     ) -> None:
-        self.lookup = lookup
-        self.retrieval = retrieval or Retrieval(StateStore(most_tokens=0))
-        self._lasting, self._recent = lasting, Successors.empty(len(lasting.ids))
-        self._token_classes = token_classes
-        self._confidence = 0.0
-
-    def view(self, offers: np.ndarray = NO_OFFERS) -> CacheView:
-        tables = self._lasting, self._recent, self._confidence, self._token_classes
-        return CacheView(*self.lookup.position(), *tables, self.retrieval.view(), offers)
-
-    def observe(
-        self, tokens: Sequence[int], predictions: Predictions, path: Sequence[int], lasts: bool
-    ) -> None:
-        """Take in the predictions after each verified token, once the look-up has moved on."""
-        nodes = [*(node for node in range(len(tokens)) if node not in path), *path]
-        ids, probabilities = predictions.rows(nodes)
-        rows = np.array(tokens, np.int32)[nodes], ids, probabilities
-        is_accepted = np.zeros(len(nodes), np.float32)
-        is_accepted[-len(path) :] = 1
-        blend_in(self._recent, *rows, _RECENT_WEIGHT * is_accepted)
-        if lasts:
-            blend_in(self._lasting, *rows, _LASTING_WEIGHT * is_accepted)
-        # A sampled token need not be the likeliest. The list's last bounds any that it lacks.
-        known = dict(zip(ids[-1].tolist(), probabilities[-1].tolist(), strict=True))
-        self._confidence = known.get(self.lookup.last_token, min(known.values()))
-
-    def along(self, path: Ints, offers: np.ndarray = NO_OFFERS) -> tuple[Floats, np.ndarray, int]:
-        """Each candidate's features and whether it is right, and how much of `path` they cover."""
-        features = np.empty((len(path) * MOST_CANDIDATES, len(CANDIDATE_FEATURES)), np.float32)
-        found, accepted = np.empty(MOST_CANDIDATES, CANDIDATE), np.empty(len(features), np.bool_)
-        view, cursors = self.view(offers), self.lookup.state["cursor"].copy()
-        rows, covered = _describe_path(view, cursors, path, found, features, accepted)
-        return features[:rows].copy(), accepted[:rows].copy(), covered
+        self.lookup, self.retrieval, notes = lookup, retrieval, np.zeros(1, _NOTES)
+        if retrieval:
+            notes["own_keys"] = retrieval.own.table.address
+            notes["stored_keys"] = retrieval.store.table.address
+        owners, recent = np.zeros(_RECENT_ROWS, np.int32), Successors.empty(_RECENT_ROWS)
+        self._table = ArrayTable(lookup.state, notes, token_classes, owners, *lasting, *recent)
+        self.address = self._table.address
 
 
 @kernel
-def _describe_path(
-    view: CacheView, cursors: Record, path: Ints, found: Record, features: Floats, accepted: Any
-) -> tuple[int, int]:
-    start_draft(cursors, view)
-    cursor, rows = cursors[0], 0
-    for depth in range(len(path)):
-        count, right = find_candidates(cursor, depth, view, found, features[rows:]), NONE
-        for number in range(count):
-            accepted[rows + number] = found[number].token == path[depth]
-            right = number if accepted[rows + number] else right
-        rows += count
-        if right == NONE:
-            return rows, depth + 1
-        take_candidate(cursor, view, found[right])
-    return rows, len(path)
+def state_of(sources: int) -> Record:
+    return vector_in(sources, _STATE, STATE)[0]
+
+
+@kernel
+def notes_of(sources: int) -> Record:
+    return vector_in(sources, _NOTED, _NOTES)[0]
+
+
+@view_kernel
+def classes_of(sources: int) -> Any:
+    return vector_in(sources, _CLASSES, np.uint8)
+
+
+@kernel
+def _row(sources: int, table: int, token: int) -> tuple[Ints, Floats]:
+    ids = matrix_in(sources, table, np.int32, TOP_TOKENS)
+    row = min(token, len(ids) - 1)  # a tokenizer may outnumber its model
+    return ids[row], matrix_in(sources, table + 1, np.float32, TOP_TOKENS)[row]
+
+
+@kernel
+def lasting_after(sources: int, token: int) -> tuple[Ints, Floats]:
+    return _row(sources, _LASTING, token)
+
+
+@kernel
+def recent_after(sources: int, token: int) -> tuple[Ints, Floats]:
+    """What the target has predicted after the token in this request."""
+    ids, probabilities = _row(sources, _RECENT, token % _RECENT_ROWS)
+    known = TOP_TOKENS * (vector_in(sources, _OWNERS, np.int32)[token % _RECENT_ROWS] == token + 1)
+    return ids[:known], probabilities[:known]
+
+
+@kernel
+def observe(
+    sources: int, token: int, ids: Ints, probabilities: Floats, is_accepted: bool, lasts: bool
+) -> None:
+    """Takes in the target's predictions after a verified token."""
+    owners, row = vector_in(sources, _OWNERS, np.int32), token % _RECENT_ROWS
+    known_ids, known = _row(sources, _RECENT, row)
+    if owners[row] != token + 1:
+        owners[row] = token + 1
+        for rank in range(TOP_TOKENS):
+            known[rank] = 0
+    blend_into_row(known_ids, known, ids, probabilities, _RECENT_WEIGHT * is_accepted)
+    if lasts:
+        known_ids, known = lasting_after(sources, token)
+        blend_into_row(known_ids, known, ids, probabilities, _LASTING_WEIGHT * is_accepted)
+
+
+@kernel
+def note_confidence(sources: int, token: int, ids: Ints, probabilities: Floats) -> None:
+    """A sampled token need not be the likeliest. The list's last bounds any that it lacks."""
+    confidence = probabilities[len(ids) - 1]
+    for rank in range(len(ids)):
+        if ids[rank] == token:
+            confidence = probabilities[rank]
+    notes_of(sources).confidence = confidence

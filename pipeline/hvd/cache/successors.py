@@ -51,13 +51,11 @@ def _blend(ids: Ints, probabilities: Floats, new_ids: Ints, new: Floats, weight:
 
 
 @kernel
-def blend_in(
-    table: Successors, tokens: Ints, ids: Ints, probabilities: Floats, weights: Floats
+def blend_into_row(
+    ids: Ints, probabilities: Floats, new_ids: Ints, new: Floats, weight: float
 ) -> None:
-    """Mix a row of predictions into each token's. An empty row takes the new one whole."""
-    for row in range(len(tokens)):
-        known, total = table.probabilities[tokens[row]], 0.0
-        for probability in known:
-            total += probability
-        weight = weights[row] if total else 1.0
-        _blend(table.ids[tokens[row]], known, ids[row], probabilities[row], weight)
+    """Mixes predictions into a token's row. An empty row takes the new ones whole."""
+    total = 0.0
+    for probability in probabilities:
+        total += probability
+    _blend(ids, probabilities, new_ids, new, weight if total else 1.0)

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from hvd.base.jit import Record
 from hvd.cache import state as kernels
-from hvd.cache.automaton import START, Automaton, Ints, Place, add_tokens
-from hvd.cache.drafting import Limits, draft_limits
+from hvd.cache.automaton import START, Ints, Place, add_tokens
+from hvd.cache.drafting import draft_limits
 from hvd.cache.features import FEATURE_NAMES, Floats, TokenClasses
 from hvd.cache.index import Index
+from hvd.cache.text_model import TextModel
+from hvd.native.arrays import ArrayTable
 
 if TYPE_CHECKING:
     from hvd.base.settings import CacheSettings
@@ -36,6 +37,16 @@ class Hints(NamedTuple):
 
 
 NO_HINTS = Hints()
+
+
+class Reading(NamedTuple):
+    """What a look-up keeps up to date, besides its place in both indexes."""
+
+    drafts: bool = True  # the cache's own draft, which the tree allocator has no use for
+    text_model: TextModel | None = None
+
+
+DRAFTS_ONLY = Reading()
 
 
 class IndexedPrefix:
@@ -61,28 +72,29 @@ class Lookup:
     """One request. After every change it holds the cache's draft for the next position."""
 
     def __init__(
-        self, prompt: Tokens, prefix: IndexedPrefix, shared: Index, limits: Limits, writes: bool
+        self,
+        prompt: Tokens,
+        prefix: IndexedPrefix,
+        cache: "SuffixCache",
+        writes: bool,
+        reading: Reading,
     ) -> None:
         self.output: list[int] = []
-        self._request = prefix.index
-        self.shared = shared
-        self._writes = writes
-        self._limits = limits
-        self.state = np.zeros(1, kernels.STATE)
-        self.state["only_reads"] = not writes
+        self.scratch: tuple[Floats, Floats] | None = None  # its payoff predictor's
+        self._request, self.shared = prefix.index, cache.index
+        self._writes, self._kept_alive = writes, (cache.limits, reading.text_model)
+        self.state = state = np.zeros(1, kernels.STATE)
+        state["only_reads"], state["only_matches"] = not writes, not reading.drafts
+        state["request"], state["shared"] = self._request.table.address, self.shared.table.address
+        state["limits"] = cache.limits.address
+        state["min_probability"] = cache.settings.min_probability
+        state["text_model"] = reading.text_model.table.address if reading.text_model else 0
         # The model's pass empties the processor's caches, and numpy's indexing is a lot of code.
-        draft = self.state["draft"]
+        draft = state["draft"]
         self._score, self._length = draft["score"].data, draft["length"].data
         self._tokens = draft["tokens"][0].data
         self._request.make_room(len(prompt) - prefix.length)
-        kernels.start(
-            self.state,
-            self._request.automaton,
-            shared.automaton,
-            limits,
-            _as_ints(prompt),
-            prefix.place,
-        )
+        kernels.start(state, _as_ints(prompt), prefix.place)
 
     @property
     def score(self) -> float:
@@ -98,29 +110,31 @@ class Lookup:
     def last_token(self) -> int:
         return int(self.state["cursor"]["token"][0])
 
-    def position(self) -> tuple[Record, Automaton, Automaton, int]:
-        """For kernels that read on from here: the state, both indexes, and their depth."""
-        return self.state, self._request.automaton, self.shared.automaton, self._limits.depth
-
     def extend(self, tokens: Sequence[int]) -> None:
-        kernels.advance(self.state, *self._room_for(tokens), self._limits, _as_ints(tokens))
+        self.make_room(len(tokens))
+        kernels.advance(self.state, _as_ints(tokens))
         self.output.extend(tokens)
 
     def replay(self, output: Ints, token_classes: TokenClasses) -> tuple[Floats, Ints]:
         """Extend by `output`; return the features and accepted length before each of its tokens."""
         features = np.empty((len(output), len(FEATURE_NAMES)), np.float32)
         accepted = np.empty(len(output), np.int32)
-        indexes = self._room_for(output)
-        kernels.replay(
-            self.state, *indexes, self._limits, _as_ints(output), token_classes, features, accepted
-        )
+        self.make_room(len(output))
+        kernels.replay(self.state, _as_ints(output), token_classes, features, accepted)
         self.output.extend(output.tolist())
         return features, accepted
 
-    def _room_for(self, tokens: Tokens) -> tuple[Automaton, Automaton]:
-        self._request.make_room(len(tokens))
-        self.shared.make_room(len(tokens) if self._writes else 0)
-        return self._request.automaton, self.shared.automaton
+    def replay_hints(self, output: Ints) -> Ints:
+        """Extend by `output`; return the text model's hint and situation before each token."""
+        hints = np.empty((len(output), 2), np.int32)
+        self.make_room(len(output))
+        kernels.replay_hints(self.state, _as_ints(output), hints)
+        self.output.extend(output.tolist())
+        return hints
+
+    def make_room(self, tokens: int) -> None:
+        self._request.make_room(tokens)
+        self.shared.make_room(tokens if self._writes else 0)
 
 
 class SuffixCache:
@@ -142,15 +156,17 @@ class SuffixCache:
         self.learns = learns
         self.outputs = deque(_as_ints(output) for output in outputs)  # oldest first
         self._stored = sum(len(output) for output in self.outputs)
-        self._limits = draft_limits(settings)
+        self.limits = ArrayTable(draft_limits(settings))
         self._is_gradual = is_gradual
         self._unindexed = deque[Ints]()  # the outputs that the next index still lacks
-        self._index: Index
+        self.index: Index
         self._next: Index | None = None
         self._evict(settings.max_tokens, room + _FIRST_OUTPUT_ROOM)
         self._rebuild(sys.maxsize)
 
-    def open(self, prompt: Tokens, hints: Hints = NO_HINTS) -> Lookup:
+    def open(
+        self, prompt: Tokens, hints: Hints = NO_HINTS, reading: Reading = DRAFTS_ONLY
+    ) -> Lookup:
         """A copy resumes at the first occurrence, so a prediction comes first and passages last."""
         hinted = len(hints.prediction) + sum(map(len, hints.passages))
         prefix = IndexedPrefix(self.settings, len(prompt) + hinted)
@@ -159,12 +175,12 @@ class SuffixCache:
         for passage in hints.passages:
             prefix.extend(prompt[prefix.length :])
             prefix.add_beside(passage)
-        return Lookup(prompt, prefix, self._index, self._limits, self.learns)
+        return Lookup(prompt, prefix, self, self.learns, reading)
 
     def close(self, lookup: Lookup) -> None:
         if self.learns and lookup.output:
             # A request that began before the last eviction wrote to an older index.
-            self.remember(lookup.output, is_indexed=lookup.shared is self._index)
+            self.remember(lookup.output, is_indexed=lookup.shared is self.index)
 
     def remember(self, output: Tokens, is_indexed: bool = False) -> None:
         self.outputs.append(_as_ints(output))
@@ -177,7 +193,7 @@ class SuffixCache:
         elif self._next:
             self._unindexed.append(self.outputs[-1])
         elif not is_indexed:
-            self._add(self._index, self.outputs[-1])
+            self._add(self.index, self.outputs[-1])
         if not self._is_gradual:
             self._rebuild(sys.maxsize)
 
@@ -186,16 +202,18 @@ class SuffixCache:
         self._rebuild(_REBUILT_PER_STEP + _REBUILT_PER_NEW_TOKEN * new_tokens)
 
     @contextmanager
-    def trial(self, prompt: Tokens, prefix: IndexedPrefix | None = None) -> Iterator[Lookup]:
+    def trial(
+        self, prompt: Tokens, prefix: IndexedPrefix | None = None, reading: Reading = DRAFTS_ONLY
+    ) -> Iterator[Lookup]:
         """A request that leaves the cache and `prefix` as it found them. No other may be open."""
         prefix = prefix or IndexedPrefix(self.settings, len(prompt))
         prefix.index.begin_journal()
-        self._index.begin_journal()
+        self.index.begin_journal()
         try:
-            yield Lookup(prompt, prefix, self._index, self._limits, writes=True)
+            yield Lookup(prompt, prefix, self, True, reading)
         finally:
             prefix.index.undo()
-            self._index.undo()
+            self.index.undo()
 
     def _evict(self, most_tokens: int, spare_room: int) -> None:
         while self._stored > most_tokens:
@@ -214,11 +232,11 @@ class SuffixCache:
                 self._next_place = place if len(output) > tokens else START
                 tokens -= len(output)
             if not self._unindexed:
-                self._index, self._next = index, None
+                self.index, self._next = index, None
 
     def _add(self, index: Index, tokens: Ints, place: Place = START) -> Place:
         index.make_room(len(tokens))
-        return add_tokens(index.automaton, place, tokens, self._limits.depth)
+        return add_tokens(index.automaton, place, tokens, self.settings.max_depth)
 
 
 def _as_ints(tokens: Tokens) -> Ints:

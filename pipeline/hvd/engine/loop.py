@@ -4,18 +4,22 @@ import time
 from collections.abc import Mapping, Sequence
 from functools import partial
 
+import numpy as np
 import torch
 
 from hvd.allocation.context import DraftContext
+from hvd.allocation.outcomes import Ledger, Outcome
 from hvd.allocation.policy import Policy
 from hvd.base.errors import RequestFault
 from hvd.base.tree import Tree
+from hvd.cache.automaton import NONE
 from hvd.cache.retrieval.search import Retrieval
 from hvd.engine.admission import Admission
 from hvd.engine.readout import Readout, read_out
 from hvd.engine.rows import Rows
 from hvd.engine.runtime import Runtime
 from hvd.engine.tenant import Tenant
+from hvd.native.logits import Predictions
 from hvd.requests.request import Request, is_sound
 from hvd.targets.handover import Handover
 from hvd.targets.interface import Block, Drafts, Scores, Target
@@ -56,6 +60,8 @@ class Engine:
         self._admission = Admission(
             runtime, tenant, target, drafter, taps, opens, rows, output_room, prompt_chunk
         )
+        self._may_draft = bool(drafter or policy.reading(tenant.learned))
+        self.ledger = Ledger()
         self._is_sound = True  # unless a step was interrupted
 
     @property
@@ -105,6 +111,7 @@ class Engine:
             del blocks[row], decoding[row]
         for row, block in blocks.items():
             self._commit(rows, row, block, scores[row], read[row], row in decoding)
+        self._learn(decoding, read)
         cycles = [request.cycles[-1] for request in decoding.values()]
         self._tenant.cache.rebuild_some(sum(len(cycle.tokens) for cycle in cycles))
         seconds = time.perf_counter() - started
@@ -132,10 +139,12 @@ class Engine:
             return plain
         propose = partial(self._propose, rows) if rows.drafting else None
         trees = self._policy.plan(contexts, propose, lambda: self._runtime.costs)
-        for row in contexts if self._policy.uses_cache or propose else ():
+        for row in contexts if self._may_draft else ():
             request = requests[row]
-            if grammar := request.rules.grammar:
-                trees[row] = grammar.fit_draft(trees[row], request.room)
+            grammar = request.rules.grammar
+            if grammar and (fit := grammar.fit_draft(trees[row], request.room)) is not trees[row]:
+                trees[row] = fit
+                contexts[row].slot.hold(fit)
             if not self._admission.has_room(request, len(trees[row])):
                 del trees[row]
         return plain | trees
@@ -178,28 +187,37 @@ class Engine:
         request, tree, path = rows.requests[row], block.tree, [0]
         context = self._admission.contexts[request]
         if decodes:
-            cycle = request.accept(tree, scores.logits, read.choices, read.peaks)
-            context.commit(cycle.tokens)
-            path = cycle.path
+            path = request.accept(tree, scores.logits, read.choices, read.peaks).path
         rows.target.keep(row, path)
         if context.retrieval:
             end = len(request.tokens) - rows.unread(row)
             context.retrieval.own.extend(read.keys_along(tree, path, request.tokens, end))
-        if decodes and request.may_draft:
-            self._policy.learn(context, tree, path, read.predictions)
         if rows.drafting:
             if self._key_columns and scores.hidden is not None:
                 scores = Scores(scores.logits, scores.hidden[:, : -self._key_columns])
             rows.drafting.observe(row, block, scores, path, read.predictions)
+
+    def _learn(self, requests: Mapping[int, Request], read: Mapping[int, Readout]) -> None:
+        outcomes, told, first = [], [], 0
+        for row, request in requests.items():
+            cycle, context = request.cycles[-1], self._admission.contexts[request]
+            size, predictions = len(cycle.tree), request.may_draft and read[row].predictions
+            start = first if predictions else NONE
+            outcomes.append(Outcome(context, cycle.tokens, len(cycle.tokens), size, start))
+            if predictions:
+                told.append(predictions)
+                first += size
+        joined = Predictions(*map(np.concatenate, zip(*told, strict=True))) if told else None
+        self.ledger.commit(outcomes, joined)
 
 
 def _open_context(
     tenant: Tenant, policy: Policy, drafts: Drafts, retrieves: bool, request: Request
 ) -> DraftContext:
     return tenant.open(
+        policy,
         request.tokens,
         request.rules.max_length,
-        policy.uses_cache,
         request.hints,
         retrieval=Retrieval(tenant.states) if retrieves else None,
         is_sampled=bool(request.rules.sampler),

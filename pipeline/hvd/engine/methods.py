@@ -58,7 +58,7 @@ def _learned_policy(method: str, predictor: Predictor | None, threshold: float |
             network, predictor.token_classes, drafter="model", cuts="always", reads_states=retrieves
         )
     threshold = predictor.threshold if threshold is None else threshold
-    return PaperRule(predictor.payoff, threshold, drafter="fallback")
+    return PaperRule(predictor.payoff, threshold, predictor.payoff_reads_text, drafter="fallback")
 
 
 def _suffix_score(lookup: Lookup) -> float:

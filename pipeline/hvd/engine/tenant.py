@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hvd.allocation.context import DraftContext, LearnedState
+from hvd.allocation.policy import Policy
 from hvd.bundle.warm_cache import WarmCache
 from hvd.cache.retrieval.store import KeyedTokens, StateStore
 from hvd.cache.suffix_cache import NO_HINTS, Hints, SuffixCache, Tokens
@@ -27,12 +28,15 @@ class Tenant:
         self.drafting_seconds = 0.0  # that the drafter last took for one request
 
     def open(
-        self, prompt: Tokens, max_length: int, uses_cache: bool, hints: Hints = NO_HINTS, **how: Any
+        self, policy: Policy, prompt: Tokens, max_length: int, hints: Hints = NO_HINTS, **how: Any
     ) -> DraftContext:
         """A tenant that does not learn still lets each request learn for itself."""
         learned = LearnedState.of(self._start) if self._start else self.learned
-        lookup = self.cache.open(prompt, hints) if uses_cache else None
-        return DraftContext(int(prompt[-1]), len(prompt), max_length, learned, lookup, **how)
+        reading = policy.reading(learned)
+        lookup = self.cache.open(prompt, hints, reading) if reading else None
+        context = DraftContext(int(prompt[-1]), len(prompt), max_length, learned, lookup, **how)
+        policy.begin(context)
+        return context
 
     def close(self, context: DraftContext) -> None:
         if context.lookup:
@@ -43,7 +47,5 @@ class Tenant:
 
     def contents(self) -> WarmCache:
         learned, savings = self.learned, np.array(self.learned.drafter_budget.savings)
-        outputs = list(self.cache.outputs)
-        return WarmCache(
-            outputs, learned.successors, learned.calibration, savings, self.states.held
-        )
+        known = list(self.cache.outputs), learned.successors, learned.calibration, savings
+        return WarmCache(*known, self.states.held, text_model=learned.text_model)

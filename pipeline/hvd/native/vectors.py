@@ -127,6 +127,12 @@ def claim(builder: Any, counter: Any) -> Any:
     return builder.sext(taken, counter.type)
 
 
+@instruction(types.void, _INT)
+def fetch(builder: Any, place: Any) -> None:
+    """Asks for a word's cache line, without waiting for it."""
+    prefetch(builder, pointer(builder, place, ir.IntType(8)))
+
+
 @instruction(types.void, _INT, _INT)
 def publish(builder: Any, counter: Any, count: Any) -> None:
     """Adds to a counter. A thread that `peek`s the sum also sees all that this one has written."""
@@ -186,6 +192,35 @@ def _as_exponent(builder: Any, vector: Any) -> Any:
     return builder.bitcast(words, _FLOATS)
 
 
+@instruction(_VECTOR, _VECTOR)
+def low_halves(builder: Any, pairs: Any) -> Any:
+    """Of two bfloat16 in each float's place."""
+    words = builder.shl(builder.bitcast(pairs, _WORDS), _WORDS([16] * WIDTH))
+    return builder.bitcast(words, _FLOATS)
+
+
+@instruction(_VECTOR, _VECTOR)
+def high_halves(builder: Any, pairs: Any) -> Any:
+    words = builder.and_(builder.bitcast(pairs, _WORDS), _WORDS([-(2**16)] * WIDTH))
+    return builder.bitcast(words, _FLOATS)
+
+
+@instruction(_VECTOR, _VECTOR)
+def _binary_order(builder: Any, vector: Any) -> Any:
+    """The power of two that is nearest to each positive float, by its exponent."""
+    words = builder.sub(builder.bitcast(vector, _WORDS), _WORDS([0x3F3504F3] * WIDTH))  # of 1/√2
+    return builder.sitofp(builder.ashr(words, _WORDS([23] * WIDTH)), _FLOATS)
+
+
+@instruction(types.float32, _VECTOR)
+def quick_total(builder: Any, vector: Any) -> Any:
+    """In halves, where `total` adds one float after another."""
+    for lanes in (8, 4, 2, 1):
+        upper = _WORDS([(lane + lanes) % WIDTH for lane in range(WIDTH)])
+        vector = builder.fadd(vector, builder.shuffle_vector(vector, vector, upper))
+    return builder.extract_element(vector, WORD(0))
+
+
 def _define_operator(function: Any, name: str) -> None:
     def emit(builder: Any, left: Any, right: Any) -> Any:
         return getattr(builder, name)(left, right)
@@ -221,3 +256,15 @@ def exp(powers: Vector) -> Vector:
     for coefficient in _SERIES:
         series = fused(series, rest, splat(coefficient))
     return series * _as_exponent(rounded)
+
+
+@kernel
+def log(values: Vector) -> Vector:
+    """Of finite floats from 1 up, within a rounding or two."""
+    twos = _binary_order(values)
+    near_one = values * _as_exponent(splat(_ROUNDER) - twos)
+    ratio = (near_one - splat(1.0)) / (near_one + splat(1.0))
+    square, series = ratio * ratio, splat(2 / 9)
+    for power in (7, 5, 3, 1):
+        series = fused(series, square, splat(2 / power))
+    return fused(twos, splat(_LN2), series * ratio)

@@ -32,7 +32,7 @@ class Piece(str):
     source: Source = "none"
 
     def by(self, source: Source) -> Self:
-        self.source = "drafter" if source == "recycling" else source
+        self.source = "drafter" if source in ("recycling", "text") else source
         return self
 
 

@@ -1,10 +1,10 @@
 """The server's Prometheus counters. docs/serving.md says how to read them."""
 
-from collections.abc import Sequence
-
+import numpy as np
 from prometheus_client import Counter, Gauge
 
-from hvd.base.tree import Tree
+from hvd.allocation.outcomes import Ledger
+from hvd.base.tree import DRAFT_SOURCES
 
 _LABELS = ("source", "decoding")
 DRAFTED = Counter("hvd_drafted_tokens", "Draft tokens that the target verified.", _LABELS)
@@ -14,11 +14,12 @@ FAULTS = Counter("hvd_faults", "Steps in which drafting failed.")
 OPEN_REQUESTS = Gauge("hvd_open_requests", "Requests with a state.", multiprocess_mode="livesum")
 
 
-def count_draft(tree: Tree, path: Sequence[int], is_sampled: bool, head: str) -> None:
-    sources = {node: tree.source_of(node) for node in range(1, len(tree))}
-    for source in set(sources.values()):
-        nodes = [node for node in sources if sources[node] == source]
-        labels = head if source == "drafter" else source, "sampled" if is_sampled else "greedy"
-        DRAFTED.labels(*labels).inc(len(nodes))
-        PREDICTED.labels(*labels).inc(sum(tree.chances[node] for node in nodes))
-        ACCEPTED.labels(*labels).inc(sum(node in path for node in nodes))
+def count_drafts(ledger: Ledger, head: str = "drafter") -> None:
+    """Takes over what the ledger has counted since the last call."""
+    for is_sampled, source in zip(*np.nonzero(ledger.counts[:, :, 0]), strict=True):
+        name = DRAFT_SOURCES[source]
+        labels = head if name == "drafter" else name, "sampled" if is_sampled else "greedy"
+        counts = ledger.counts[is_sampled, source].tolist()
+        for counter, count in zip((DRAFTED, PREDICTED, ACCEPTED), counts, strict=True):
+            counter.labels(*labels).inc(count)
+    ledger.counts[:] = 0

@@ -8,17 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from hvd.allocation.calibrator import Calibrator
 from hvd.allocation.context import DraftContext
 from hvd.allocation.costs import PassCosts
+from hvd.allocation.outcomes import Ledger, Outcome
 from hvd.allocation.step_costs import StepCosts
 from hvd.base.errors import HVDError, first_line
 from hvd.base.tree import Tree
 from hvd.bundle.predictor import Predictor
 from hvd.bundle.warm_cache import save_cache
-from hvd.cache.suffix_cache import Tokens
 from hvd.engine.methods import served_policy
-from hvd.native.logits import Predictions
 from hvd.serving import counters
 from hvd.serving.head_schedule import HeadSchedule
 from hvd.serving.settings import ServingSettings
@@ -55,9 +53,8 @@ class Proposer:
         )
         self._cache_file = None if settings.several_keys else settings.cache_file
         self._fingerprint = bundle.manifest.tokenizer_fingerprint
-        self._as_shipped = Calibrator()  # it never learns, or drift would not show in the counters
-        if profile := bundle.manifest.drafter_profile:
-            self._as_shipped.weights[:] = profile.calibration
+        profile = bundle.manifest.drafter_profile
+        self._ledger = Ledger(profile.calibration) if profile else Ledger()
         self._pads = pads
         self._vocabulary = vocabulary
         self._most_drafted = most_drafted
@@ -163,41 +160,33 @@ class Proposer:
 
     def _take_in(self, step: Step) -> dict[int, DraftContext]:
         """Returns the requests that can take a draft, by row."""
-        contexts, end = {}, 0
-        share = max(1, _MOST_DRAFTED_IN_A_STEP // len(step.rows))
-        most = self._most_drafted if self._pads else min(self._most_drafted, share)
+        outcomes, end = {}, 0
         for index, row in enumerate(step.rows):
             first, end = end, end + len(row.draft) + 1
             if row.gained:
-                own = step.predictions and step.predictions.rows(slice(first, end))
-                context = self._commit(row, own)
-                context.max_length = min(row.max_length, context.length + most + 1)
-                if context.room > 0:
-                    contexts[index] = context
+                outcomes[index] = self._outcome(row, first)
+        self._ledger.commit(list(outcomes.values()), step.predictions)
+        counters.count_drafts(self._ledger, self._head.kind if self._head else "")
         counters.OPEN_REQUESTS.set(len(self._open))
-        return contexts
+        share = max(1, _MOST_DRAFTED_IN_A_STEP // len(step.rows))
+        most = self._most_drafted if self._pads else min(self._most_drafted, share)
+        for index, (context, *_) in outcomes.items():
+            context.max_length = min(step.rows[index].max_length, context.length + most + 1)
+        return {index: it.context for index, it in outcomes.items() if it.context.room > 0}
 
-    def _commit(self, row: BatchRow, predictions: Predictions | None) -> DraftContext:
+    def _outcome(self, row: BatchRow, first_row: int) -> Outcome:
         """The server may have verified only a part of the planned draft, or none."""
-        if row.name not in self._open:
-            prompt = self._known(row.tokens[: -row.gained])
+        last = self._vocabulary - 1  # a prompt of embeddings has no true ids
+        if not (context := self._open.get(row.name)):
+            prompt = np.clip(row.tokens[: -row.gained], 0, last)
             how: dict[str, Any] = {"is_sampled": row.is_sampled, "has_grammar": row.has_grammar}
             tenant = self._tenants.enter(row.name, row.salt)
-            self._open[row.name] = tenant.open(prompt, 0, True, branches=False, **how)
-        context, root = self._open[row.name], self._known([row.tokens[-row.gained - 1]])[0]
-        planned = self._planned.pop(row.name, Tree.chain(root))
-        verified = planned.only(planned.path_along(row.draft))
-        path = range(min(row.gained, len(verified)))
-        context.commit(self._known(row.tokens[context.length :]))
-        self._policy.learn(context, verified, path, predictions)
-        if len(verified) > 1:
-            kind = self._head.kind if self._head else ""
-            counters.count_draft(self._as_shipped.apply(verified), path, row.is_sampled, kind)
-        return context
-
-    def _known(self, tokens: Tokens) -> list[int]:
-        """A prompt of embeddings has no true ids, and the kernels check no bounds."""
-        return list(np.clip(tokens, 0, self._vocabulary - 1).tolist())
+            context = tenant.open(self._policy, prompt, 0, branches=False, **how)
+            self._open[row.name] = context
+        planned = self._planned.pop(row.name, None)
+        verified = len(planned.path_along(row.draft)) if planned else 1
+        new = [min(max(int(token), 0), last) for token in row.tokens[context.length :]]
+        return Outcome(context, new, row.gained, verified, first_row)
 
     def _report(self, error: Exception) -> None:
         counters.FAULTS.inc()

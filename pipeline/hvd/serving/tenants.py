@@ -15,7 +15,7 @@ from hvd.cache.successors import Successors
 from hvd.engine.tenant import Tenant
 from hvd.serving.step import BatchRow
 
-_MOST_ROOM = 2**22  # tokens; the memory for them is not touched until they come
+_MOST_ROOM = 2**23  # tokens; the memory for them is not touched until they come
 # Clients choose their salts, so these bound the memory of all salts and a step's time for new ones.
 MOST_SALTS = 32
 _TOKENS_PER_SALT = 2**17

@@ -45,6 +45,7 @@ class PromptsConfig(Settings):
     split_by: Literal["auto", "hash", "time"] = "auto"
     validation_share: Share = 0.15
     test_share: Share = 0.15
+    most_test_sessions: PositiveInt | None = None  # past it, both shares shrink
     train_only: list[str] = []
     per_workload: dict[Split, PositiveInt] = {}
     max_tokens: PositiveInt | None = None
@@ -125,8 +126,17 @@ class DrafterConfig(DraftSettings):
         return DraftSettings(**self.model_dump(exclude={"model", "train"}), model=model)
 
 
+class TextModelConfig(Settings):
+    width: int = Field(128, ge=0, le=256, multiple_of=16)  # 0 trains none
+    words: int = Field(4096, ge=1, le=32_000)
+    epochs: PositiveInt | None = None
+    learning_rate: PositiveFloat = 2e-2
+    seed: int = Field(42, ge=0, lt=2**32)
+
+
 class ReplayConfig(Settings):
     folds: int = Field(4, ge=2, le=64)
+    train_tokens: PositiveInt | None = None
     candidate_tokens: PositiveInt = 120_000
     drafter_tokens: NonNegativeInt = 20_000
 
@@ -156,7 +166,9 @@ class Costs(Settings):
 
     token: NonNegativeFloat
     drafter: NonNegativeFloat = 0.0
-    proposer: NonNegativeFloat = 0.05  # HVD's own work in a server, for each request and step
+    # HVD's own work in a server, for each request and step. Without it, that is timed.
+    proposer: NonNegativeFloat | None = None
+    pass_seconds: PositiveFloat = 0.01  # of that pass, to which the timing is related
 
 
 ASSUMED_COSTS = Costs(token=0.002)  # a GPU's; without weights nothing can be timed
@@ -171,6 +183,7 @@ class ExportConfig(Settings):
 
 class EvaluateConfig(Settings):
     prompts_per_workload: PositiveInt = 20
+    replayed_tokens: PositiveInt = 100_000
     logit_margin: NonNegativeFloat | None = None
     without_template: bool = False
     baseline: Path | None = None
@@ -192,6 +205,7 @@ class Config(Settings):
     traces: TracesConfig = TracesConfig()
     cache: CacheSettings = CacheSettings()
     drafter: DrafterConfig = DrafterConfig()
+    text_model: TextModelConfig = TextModelConfig()
     replay: ReplayConfig = ReplayConfig()
     train: TrainConfig = TrainConfig()
     export: ExportConfig = ExportConfig()

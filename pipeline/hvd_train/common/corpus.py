@@ -1,5 +1,7 @@
 """Reads back the prompts and traces of a run."""
 
+import math
+from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
@@ -117,7 +119,7 @@ def sample_traces(
     prompts = whole_prompts(trace.request for trace in inside)
     for trace, prompt in zip(inside, prompts, strict=True):
         same_workload = taken.setdefault(trace.request.workload, {})
-        if len(same_workload) < per_workload:
+        if len(same_workload) < per_workload and len(trace.output):
             row = trace.request
             alone = replace(row, conversation=row.id, turn=0, shared_prefix=0, prompt_ids=prompt)
             same_workload.setdefault(
@@ -138,6 +140,18 @@ def sample_tokens(traces: list[Trace], split: Split, tokens: int) -> list[tuple[
         samples.append((replace(trace, output=trace.output[:each]), prompt))
         tokens -= min(each, len(trace.output))
     return samples
+
+
+def first_sessions(traces: Sequence[Trace], tokens: int, largest: float = math.inf) -> set[str]:
+    """Sessions up to the `largest` size, in a fixed shuffle, until they hold so many tokens."""
+    sizes, taken = Counter[str](), set()
+    for trace in traces:
+        sizes[trace.request.group] += len(trace.output)
+    for group in sorted(sizes, key=lambda group: unit_hash("text", group)):
+        if tokens > 0 and sizes[group] <= largest:
+            taken.add(group)
+            tokens -= sizes[group]
+    return taken
 
 
 def read_predictions(output: Path, traces: Iterable[Trace]) -> dict[str, Predictions]:

@@ -123,7 +123,7 @@ TRACES = Format(
 )
 REPLAY = Format(
     "replay",
-    2,
+    3,
     pa.schema(
         {
             "id": pa.string(),
@@ -137,7 +137,7 @@ REPLAY = Format(
 )
 CANDIDATES = Format(
     "candidates",
-    2,
+    3,
     pa.schema(
         {
             "id": pa.string(),

@@ -22,7 +22,7 @@ _COLUMNS = {
     "identical_to_greedy": ("identical", "{:.0%}"),
 }
 _TIMES = ("speedup", "tokens_per_s", "ms_per_cycle")
-_WIDTH = 100
+_WIDTH = 120
 
 
 def print_summary(output: Path, only_serving: bool = False) -> None:

@@ -6,7 +6,14 @@ from pathlib import Path
 
 from hvd.base.errors import HVDError
 from hvd.base.files import atomic_file
-from hvd.bundle.manifest import ACCEPTANCE_WEIGHTS, MANIFEST, WARM_CACHE, WEIGHTS, Bundle
+from hvd.bundle.manifest import (
+    ACCEPTANCE_WEIGHTS,
+    MANIFEST,
+    TEXT_WEIGHTS,
+    WARM_CACHE,
+    WEIGHTS,
+    Bundle,
+)
 from hvd_train.common.files import INTERNAL
 
 PREVIOUS_BUNDLE = Path(INTERNAL, "previous-bundle")
@@ -23,5 +30,5 @@ def keep_previous(output: Path, new: Bundle) -> None:
 
 
 def _arrays(bundle: Bundle) -> dict[str, str]:
-    names = (WEIGHTS, ACCEPTANCE_WEIGHTS, WARM_CACHE)
+    names = (WEIGHTS, ACCEPTANCE_WEIGHTS, TEXT_WEIGHTS, WARM_CACHE)
     return {name: sha256 for name, sha256 in bundle.manifest.sha256.items() if name in names}

@@ -3,6 +3,8 @@
 import io
 import warnings
 import zipfile
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -37,11 +39,42 @@ class FlatNetwork(nn.Module):
         return output.sigmoid() if self.gives_chances else output
 
 
+class FlatTextModel(nn.Module):
+    """One step of the text model, from a bundle's arrays. docs/formats.md gives its signature."""
+
+    def __init__(self, arrays: Mapping[str, Any]) -> None:
+        super().__init__()
+        own = {name.replace(".", "_"): torch.tensor(array) for name, array in arrays.items()}
+        self.previous, self.hinted = nn.Buffer(own["previous"]), nn.Buffer(own["hinted"])
+        self.situations, self.outputs = nn.Buffer(own["situations"]), nn.Buffer(own["outputs"])
+        self.gates, self.projection = (
+            nn.Buffer(torch.column_stack([own[f"{it}_weight"], own[f"{it}_bias"]]))
+            for it in ("gates", "projection")
+        )
+        self.tokens = nn.Buffer(own["tokens"])
+
+    def forward(
+        self, previous: Tensor, hinted: Tensor, situation: Tensor, hidden: Tensor, cell: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        inputs = self.previous[previous] + self.hinted[hinted] + self.situations[situation]
+        gates = linear(torch.cat([inputs, hidden], -1), self.gates[:, :-1], self.gates[:, -1])
+        take, keep, new, give = gates.chunk(4, -1)
+        cell = keep.sigmoid() * cell + take.sigmoid() * new.tanh()
+        hidden = give.sigmoid() * cell.tanh()
+        query = linear(hidden, self.projection[:, :-1], self.projection[:, -1])
+        logits = linear(query[:, :-1], self.outputs[:, :-1], self.outputs[:, -1])
+        return logits, query[:, -1], hidden, cell
+
+
 def torchscript(network: FeatureNetwork, gives_chances: bool = False) -> bytes:
+    return scripted(FlatNetwork(network, gives_chances))
+
+
+def scripted(module: nn.Module) -> bytes:
     whole, stripped = io.BytesIO(), io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", r".*torch\.jit.*")  # deprecated, and still wanted
-        torch.jit.save(torch.jit.script(FlatNetwork(network, gives_chances)), whole)
+        torch.jit.save(torch.jit.script(module), whole)
     with zipfile.ZipFile(whole) as source, zipfile.ZipFile(stripped, "w") as archive:
         for name in source.namelist():
             if not name.endswith((".debug_pkl", "serialization_id")):  # they vary with our path

@@ -28,6 +28,7 @@ from hvd_train.simulation.drafts import Fallback, fixed_recycling, recorded_fall
 
 THRESHOLDS = (0, 0.25, 0.5, 0.75, 1, 1.25, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 12, 16)
 HYBRIDS = ("frequency_hybrid", "hvd")
+LEAST_TEXT_GAIN = 1.01  # assumed costs do not charge for the text model's own time
 
 ASSUMED_DRAFT_TOKENS = 63  # Token Recycling's tree, to suit the assumed costs
 
@@ -39,6 +40,7 @@ class Speedups(NamedTuple):
     of_tree: float
     drafter: DraftSettings | None  # with which they hold, if those are not the bundle's own
     profile: DrafterProfile | None
+    text_gain: float | None  # of hvd_tree. Below LEAST_TEXT_GAIN, the others hold without it.
 
 
 def simulated_speedups(
@@ -52,14 +54,22 @@ def simulated_speedups(
     keys = [*product(HYBRIDS, thresholds), ("greedy", None), ("hvd_tree", None)]
     policies = {(method, at): make_policy(method, predictor, at) for method, at in keys}
     simulator.run({key: policies[key] for key in keys[-3:]}, samples[:1])  # loads the kernels
-    profile = None
+    profile, text_gain = None, None
+    if simulator.warm.text_model:
+        without = replace(simulator, warm=replace(simulator.warm, text_model=None))
+        with_it, alone = (
+            Tally.total(it.run({0: policies["hvd_tree", None]}, samples)[0]).cost
+            for it in (simulator, without)
+        )
+        text_gain = alone / with_it
+        simulator = simulator if text_gain >= LEAST_TEXT_GAIN else without
     if simulator.fallback.is_model:
         profile = _profile(simulator, predictor, samples)
         simulator = replace(simulator, warm=profile.applied_to(simulator.warm))
     costs = {key: Tally.total(each).cost for key, each in simulator.run(policies, samples).items()}
     greedy = costs["greedy", None]
     curves = {method: {at: greedy / costs[method, at] for at in thresholds} for method in HYBRIDS}
-    return Speedups(curves, greedy / costs["hvd_tree", None], drafter, profile)
+    return Speedups(curves, greedy / costs["hvd_tree", None], drafter, profile, text_gain)
 
 
 def _profile(simulator: Simulator, predictor: Predictor, samples: list[Trace]) -> DrafterProfile:

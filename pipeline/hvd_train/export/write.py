@@ -1,6 +1,5 @@
 """Writes the bundle that a decoder loads."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -14,6 +13,8 @@ from hvd.bundle.manifest import (
     FORMAT_VERSION,
     MANIFEST,
     OWN_HEAD,
+    TEXT_TORCHSCRIPT,
+    TEXT_WEIGHTS,
     TORCHSCRIPT,
     WARM_CACHE,
     WEIGHTS,
@@ -32,19 +33,34 @@ from hvd_train.common.progress import note
 from hvd_train.common.target import hub_commit, portable_name, target_config, target_tokenizer
 from hvd_train.export.companion_profile import profile_companion
 from hvd_train.export.previous import keep_previous
-from hvd_train.export.torchscript import torchscript
-from hvd_train.export.tuning import simulated_speedups
+from hvd_train.export.torchscript import FlatTextModel, scripted, torchscript
+from hvd_train.export.tuning import LEAST_TEXT_GAIN, simulated_speedups
 from hvd_train.replay.states import token_classes
+from hvd_train.replay.text_models import shipped_arrays
 from hvd_train.replay.warm_cache import owned_cache, training_owners
+from hvd_train.simulation.loops import blank_loops
+from hvd_train.training.dataset import States
 from hvd_train.training.network import FeatureNetwork
+from hvd_train.training.quality import predictor_quality
 
 
 def export_bundle(config: Config, output: Path, folder: Path) -> None:
     """It is written untuned first, so that tuning runs on the bundle as a decoder will load it."""
-    traces = read_traces(output)
+    traces = blank_loops(read_traces(output))
     manifest = _write_untuned(config, output, folder, traces)
     predictor, drafter = Predictor.load(folder), manifest.drafter
-    speedups, tree_speedup, better, profile = simulated_speedups(config, predictor, traces, output)
+    simulated = simulated_speedups(config, predictor, traces, output)
+    speedups, tree_speedup, better, profile, text_gain = simulated
+    if text_gain and text_gain < LEAST_TEXT_GAIN:
+        note(f"export: the text model is left out, as it gives only {text_gain:.3f}x on validation")
+        for name in (TEXT_WEIGHTS, TEXT_TORCHSCRIPT):
+            (folder / name).unlink()
+            del manifest.sha256[name]
+        write_json(folder / MANIFEST, manifest)
+    network, states = (
+        FeatureNetwork.of_bundle(Bundle(folder)),
+        States(output / "replay", "validation"),
+    )
     if better:
         changed = {
             key: value for key, value in better if key != "model" and value != getattr(drafter, key)
@@ -66,9 +82,10 @@ def export_bundle(config: Config, output: Path, folder: Path) -> None:
         "sv": config.export.sv and profile_companion(config, config.export.sv, traces),
         "validation": {
             "data": _training_data(config, traces),
-            "predictor": json.loads((output / "train" / "metrics.json").read_bytes())["validation"],
+            "predictor": predictor_quality(network, states, config.train.threshold),
             "simulated_speedup_by_threshold": speedups,
             "simulated_hvd_tree_speedup": tree_speedup,
+            "simulated_text_model_gain": text_gain,
         },
     }
     write_json(folder / MANIFEST, manifest.model_copy(update=tuned))
@@ -81,7 +98,7 @@ def export_bundle(config: Config, output: Path, folder: Path) -> None:
     if config.export.warm_cache:
         note(
             f"export: {WARM_CACHE} holds the text of the training outputs, which may quote your "
-            "prompts; set export.warm_cache=false to leave it out"
+            "prompts; set export.warm_cache=false to leave it out, and the text model with it"
         )
 
 
@@ -97,6 +114,9 @@ def _write_untuned(config: Config, output: Path, folder: Path, traces: list[Trac
     if config.export.warm_cache:
         warm = owned_cache(output, traces, config.cache.max_tokens, target.vocab_size)
         (folder / WARM_CACHE).write_bytes(safetensors.numpy.save(warm.arrays()))
+    if text_model := shipped_arrays(config, output):
+        (folder / TEXT_WEIGHTS).write_bytes(safetensors.numpy.save(text_model))
+        (folder / TEXT_TORCHSCRIPT).write_bytes(scripted(FlatTextModel(text_model)))
     drafter = config.drafter.model and portable_name(config.drafter.model)
     if config.drafter.train:
         drafter = OWN_HEAD

@@ -18,7 +18,7 @@ from hvd.allocation.paper_rule import PaperRule
 from hvd.allocation.policy import Policy
 from hvd.allocation.tree_allocator import TreeAllocator
 from hvd.base.constants import PAPER_THRESHOLD
-from hvd.bundle.mlp import Network, as_network, predict_payoff
+from hvd.bundle.mlp import Network, PayoffPredictor
 from hvd.bundle.warm_cache import WarmCache
 from hvd.cache.candidates import CANDIDATE_FEATURES
 from hvd.cache.features import FEATURE_NAMES
@@ -94,11 +94,7 @@ def every_method(shape: Shape, model: Model) -> dict[str, Method]:
     plain.costs = headed.costs = paired.costs = measure_costs(model)
     payoff = _trusting(FEATURE_NAMES, 256, "match_length", slope=3)
     acceptance = _trusting(CANDIDATE_FEATURES, 64, "request_match", slope=2)
-    learned = PaperRule(
-        lambda lookup: predict_payoff(payoff, *lookup.position()[:3], classes),
-        PAPER_THRESHOLD,
-        drafter="fallback",
-    )
+    learned = PaperRule(PayoffPredictor(payoff, classes), PAPER_THRESHOLD, drafter="fallback")
     by_score = PaperRule(lambda lookup: lookup.score)
     tree = TreeAllocator(acceptance, classes, drafter="model", cuts="always", reads_states=True)
     return {
@@ -153,4 +149,4 @@ def _trusting(names: Sequence[str], width: int, feature: str, slope: float) -> N
     for number, (weight, bias) in enumerate(layers):
         arrays[f"layers.{number}.weight"] = weight
         arrays[f"layers.{number}.bias"] = np.full(len(weight), bias)
-    return as_network(arrays, names, names)
+    return Network(arrays, names, names)

@@ -27,9 +27,12 @@ def choose_splits(
     starts: Mapping[str, float | None], config: PromptsConfig, needs_every_split: bool
 ) -> tuple[str, dict[str, Split]]:
     """How the groups were split, and each one's side. `starts` has the time at which each began."""
-    by_hash = {group: hash_split(group, config) for group in starts}
     if config.per_workload or config.train_only:  # rows were chosen by these sides
-        return "hash", by_hash
+        return "hash", {group: hash_split(group, config) for group in starts}
+    if (tested := config.test_share * len(starts)) > (most := config.most_test_sessions or tested):
+        names = "test_share", "validation_share"
+        config = config.model_copy(update={it: getattr(config, it) * most / tested for it in names})
+    by_hash = {group: hash_split(group, config) for group in starts}
     untimed = sum(start is None for start in starts.values())
     if config.split_by != "hash" and untimed <= _MOST_UNTIMED * len(starts):
         by_time = _in_order(sorted(starts, key=lambda group: (starts[group] or 0, group)), config)

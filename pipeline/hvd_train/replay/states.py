@@ -1,5 +1,6 @@
 """Looks the cache up at every position of every trace, for features and labels."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,20 +13,23 @@ from hvd.base.settings import CacheSettings
 from hvd.bundle.manifest import Bundle
 from hvd.cache.automaton import Ints
 from hvd.cache.features import COLUMN, FEATURE_NAMES, Floats, TokenClasses, classify_tokens
-from hvd.cache.suffix_cache import SuffixCache
+from hvd.cache.suffix_cache import Reading, SuffixCache
 from hvd_train.common.config import Config
-from hvd_train.common.corpus import Trace, read_traces
+from hvd_train.common.corpus import Trace, first_sessions, read_traces
 from hvd_train.common.files import unit_hash
 from hvd_train.common.progress import note, progress
 from hvd_train.common.tables import REPLAY
 from hvd_train.common.target import target_tokenizer
 from hvd_train.common.workers import run_tasks
+from hvd_train.replay.text_models import TextModels
 from hvd_train.replay.warm_cache import warm_outputs
 from hvd_train.simulation.cursor import lookups
+from hvd_train.simulation.loops import blank_loops
 
-STATES_PER_SHARD = 500_000
+STATES_PER_SHARD = 1_200_000  # each indexes its history anew
 STATES_PER_ROW_GROUP = 16_384  # training shuffles row groups
 _DISTINCTIVE_OUTPUT = 16  # tokens; shorter ones repeat by chance
+_NONE = TextModels()
 
 
 @dataclass(frozen=True)
@@ -43,22 +47,29 @@ def token_classes(tokenizer: Any) -> TokenClasses:
 
 def write_replay(config: Config, output: Path, folder: Path, bundle: Bundle | None = None) -> None:
     """With a `bundle`, all traces are tests of its cache."""
-    traces = read_traces(output)
+    traces = blank_loops(read_traces(output))
     classes = token_classes(target_tokenizer(config.target))
     settings = bundle.manifest.cache if bundle else config.cache
     if bundle:
         warm = bundle.warm_cache(bundle.manifest.target.vocab_size)
         _warn_of_known_outputs(traces, warm.outputs)
-        shards = cut_shards("test", traces, warm.outputs)
+        planned = cut_shards("test", traces, warm.outputs)
+        models = TextModels(warm.text_model)
     else:
-        shards = plan_shards(
-            traces, config.replay.folds, settings.max_tokens, config.export.warm_cache
+        models = TextModels.load(config, output)
+        planned = plan_shards(
+            traces,
+            config.replay.folds,
+            settings.max_tokens,
+            config.export.warm_cache,
+            config.replay.train_tokens,
         )
+    shards = list(planned)
 
     def work(shard: Shard) -> tuple[str, pa.Table]:
-        return shard.name, replay_shard(shard, settings, classes)
+        return shard.name, replay_shard(shard, settings, classes, models)
 
-    states = sum(len(trace.output) for trace in traces)
+    states = sum(len(trace.output) for shard in shards for trace in shard.traces)
     with progress("replay", states) as advance:
         for name, table in run_tasks(lambda: work, shards, config.ray, gpu=False):
             REPLAY.write(folder / f"{name}.parquet", table, STATES_PER_ROW_GROUP)
@@ -95,10 +106,19 @@ def plan_folds(
 
 
 def plan_shards(
-    traces: Sequence[Trace], folds: int, cache_tokens: int, ships_warm: bool = True
+    traces: Sequence[Trace],
+    folds: int,
+    cache_tokens: int,
+    ships_warm: bool = True,
+    train_tokens: int | None = None,
 ) -> Iterator[Shard]:
+    """Only `train_tokens` of the training traces are replayed, though their caches know all."""
+    replayed = first_sessions(
+        [it for it in traces if it.request.split == "train"], train_tokens or sys.maxsize
+    )
     for name, part, known in plan_folds(traces, folds, ships_warm):
-        yield from cut_shards(name, part, warm_outputs(known, cache_tokens))
+        kept = [it for it in part if it.request.split != "train" or it.request.group in replayed]
+        yield from cut_shards(name, kept, warm_outputs(known, cache_tokens))
 
 
 def cut_shards(name: str, traces: Sequence[Trace], warm: Sequence[Ints]) -> Iterator[Shard]:
@@ -113,17 +133,19 @@ def cut_shards(name: str, traces: Sequence[Trace], warm: Sequence[Ints]) -> Iter
 
 
 def replay_traces(
-    cache: SuffixCache, traces: Sequence[Trace], classes: TokenClasses
+    cache: SuffixCache, traces: Sequence[Trace], classes: TokenClasses, models: TextModels = _NONE
 ) -> Iterator[tuple[Floats, Ints]]:
     """Each trace's features and accepted lengths."""
-    return (lookup.replay(trace.output, classes) for trace, lookup in lookups(cache, traces))
+    opened = lookups(cache, traces, lambda trace: Reading(text_model=models.of(trace)))
+    return (lookup.replay(trace.output, classes) for trace, lookup in opened)
 
 
-def replay_shard(shard: Shard, settings: CacheSettings, classes: TokenClasses) -> pa.Table:
-    cache = SuffixCache(settings, shard.warm_outputs)
-    traces = shard.traces
+def replay_shard(
+    shard: Shard, settings: CacheSettings, classes: TokenClasses, models: TextModels = _NONE
+) -> pa.Table:
+    cache, traces = SuffixCache(settings, shard.warm_outputs), shard.traces
     features, accepted = map(
-        np.concatenate, zip(*replay_traces(cache, traces, classes), strict=True)
+        np.concatenate, zip(*replay_traces(cache, traces, classes, models), strict=True)
     )
     lengths = np.array([len(trace.output) for trace in traces])
     owner = np.repeat(np.arange(len(traces)), lengths)

@@ -54,7 +54,7 @@ def owned_cache(
 
 
 def _is_training(trace: Trace) -> bool:
-    return trace.request.split == "train"
+    return trace.request.split == "train" and len(trace.output) > 0
 
 
 def warm_outputs(traces: Iterable[Trace], max_tokens: int) -> list[Ints]:

@@ -14,6 +14,7 @@ _COLUMNS = {
     "cache_token_share": ("tokens from the cache", _SHARE),
     "drafter_token_share": ("from a model drafter", _SHARE),
     "recycling_token_share": ("from Token Recycling", _SHARE),
+    "text_token_share": ("from the text model", _SHARE),
     "cycle_share": ("share of cycles", _SHARE),
     "identical_to_greedy": ("identical", "{:.0%}"),
     "prompt_tokens": ("prompt tokens", "{:,.0f}"),

@@ -1,12 +1,12 @@
 """Takes the suffix cache to the start of each known trace, and retrieval along it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
 
 from hvd.base.settings import CacheSettings
 from hvd.cache.automaton import Ints
 from hvd.cache.retrieval.store import KeyedTokens
-from hvd.cache.suffix_cache import IndexedPrefix, Lookup, SuffixCache
+from hvd.cache.suffix_cache import IndexedPrefix, Lookup, Reading, SuffixCache
 from hvd_train.common.corpus import Trace, whole_prompts
 
 
@@ -26,10 +26,12 @@ def indexed_prompts(
             yield trace, prompt, prefix
 
 
-def lookups(cache: SuffixCache, traces: Iterable[Trace]) -> Iterator[tuple[Trace, Lookup]]:
+def lookups(
+    cache: SuffixCache, traces: Iterable[Trace], reading: Callable[[Trace], Reading]
+) -> Iterator[tuple[Trace, Lookup]]:
     """Each at the end of its prompt, and open until the next. All meet `cache` as it is now."""
     for trace, prompt, prefix in indexed_prompts(cache.settings, traces):
-        with cache.trial(prompt, prefix) as lookup:
+        with cache.trial(prompt, prefix, reading(trace)) as lookup:
             yield trace, lookup
 
 

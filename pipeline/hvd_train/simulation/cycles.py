@@ -2,19 +2,20 @@
 
 import sys
 import time
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple, dataclass, field, replace
 from typing import Self, TypeVar
 
 from hvd.allocation.context import DraftContext, LearnedState
 from hvd.allocation.costs import PassCosts
+from hvd.allocation.outcomes import Ledger, Outcome
 from hvd.allocation.policy import Policy
+from hvd.base.constants import LARGEST_TREE
 from hvd.base.tree import DRAFT_SOURCES, Tree
 from hvd.bundle.warm_cache import WarmCache
 from hvd.cache.retrieval.search import Retrieval
 from hvd.cache.retrieval.store import KeyedTokens, StateStore
-from hvd.cache.suffix_cache import SuffixCache
+from hvd.cache.suffix_cache import DRAFTS_ONLY, SuffixCache
 from hvd.native.logits import Predictions
 from hvd_train.common.corpus import Trace
 from hvd_train.simulation.cursor import indexed_prompts, settled
@@ -34,6 +35,7 @@ class Tally:
     cache: int = 0
     drafter: int = 0
     recycling: int = 0
+    text: int = 0
     drafted: int = 0  # from all of them, accepted or not
 
     @classmethod
@@ -52,6 +54,7 @@ class Simulator:
     in_seconds: bool = False  # so a policy's own time can be added to the costs
     served_tokens: int | None = None  # a server's longest draft; it drafts none beside the prompt
     states: Mapping[str, KeyedTokens] = field(default_factory=dict)  # by request
+    most_nodes: int = LARGEST_TREE
 
     def run(
         self,
@@ -69,19 +72,22 @@ class Simulator:
             prompts = indexed_prompts(self.cache.settings, traces)
         for trace, prompt, prefix in prompts:
             for name, policy in policies.items():
-                with self.cache.trial(prompt, prefix) as lookup:
+                reading = policy.reading(learned[name])
+                with self.cache.trial(prompt, prefix, reading or DRAFTS_ONLY) as lookup:
                     context = DraftContext(int(prompt[-1]), len(prompt), sys.maxsize, learned[name])
-                    context.lookup = lookup if policy.uses_cache else None
-                    context.branches = self.branches
+                    context.lookup = lookup if reading else None
+                    context.branches, context.most_nodes = self.branches, self.most_nodes
                     if policy.reads_states and trace.request.id in self.states:
                         context.retrieval = Retrieval(store)
+                    policy.begin(context)
                     tallies[name].append(self._walk(policy, context, trace))
         return tallies
 
     def _walk(self, policy: Policy, context: DraftContext, trace: Trace) -> Tally:
         """Unlike live decoding, it learns nothing from the predictions after rejected tokens."""
         output, fallback, started = trace.output.tolist(), self.fallback, time.perf_counter()
-        known, tally, sources = self.predictions.get(trace.request.id), Tally(), Counter[str]()
+        known, tally, ledger = self.predictions.get(trace.request.id), Tally(), Ledger()
+        sources = dict.fromkeys(DRAFT_SOURCES, 0)
 
         def propose(rows: Sequence[int]) -> tuple[dict[int, Tree], float]:
             tally.cost += fallback.cost
@@ -99,14 +105,15 @@ class Simulator:
             tally.drafted += len(tree) - 1
             pairs = context.length * (len(tree) - 1)
             tally.cost += float(self.costs.of_pass(len(tree), context.length, pairs))
-            sources.update(map(tree.source_of, path[1:]))
-            context.commit(output[at : tally.tokens])
+            for node in path[1:]:
+                sources[tree.source_of(node)] += 1
+            outcome = Outcome(context, output[at : tally.tokens], len(path), len(tree), 0)
+            ledger.commit([outcome], _on_path(known, at, path, len(tree)))
             if context.retrieval:
                 states = self.states[trace.request.id]
                 context.retrieval.own.extend(settled(states, len(output), at, tally.tokens))
-            policy.learn(context, tree, path, _on_path(known, at, path, len(tree)))
         tally.cost += self.in_seconds * (time.perf_counter() - started)
-        return replace(tally, **{source: sources[source] for source in DRAFT_SOURCES})
+        return replace(tally, **sources)
 
 
 def _on_path(known: Predictions | None, at: int, path: list[int], size: int) -> Predictions | None:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from hvd.bundle.manifest import WEIGHTS, Bundle
-from hvd.cache.features import FEATURE_NAMES
+from hvd.cache.features import FEATURE_GROUPS, FEATURE_NAMES
 
 
 class FeatureNetwork(nn.Module):
@@ -46,7 +46,10 @@ class FeatureNetwork(nn.Module):
     def of_bundle(cls, bundle: Bundle) -> Callable[[Tensor], Tensor]:
         """Its payoff predictor, on rows of today's features. The bundle may name fewer."""
         network, names = cls.load(bundle.check(WEIGHTS)), bundle.manifest.feature_names
-        return lambda features: network(features[:, list(map(FEATURE_NAMES.index, names))])
+        columns = list(map(FEATURE_NAMES.index, names))
+        absent = () if bundle.has_text_model else FEATURE_GROUPS["text_model"]
+        is_present = torch.tensor([name not in absent for name in names])
+        return lambda features: network(features[:, columns] * is_present)
 
     def arrays(self) -> dict[str, NDArray[Any]]:
         return {name: tensor.numpy() for name, tensor in self.state_dict().items()}

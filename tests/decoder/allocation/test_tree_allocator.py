@@ -12,19 +12,18 @@ from hvd.allocation.context import DraftContext, LearnedState
 from hvd.allocation.costs import PassCosts
 from hvd.allocation.drafter_budget import DrafterBudget
 from hvd.allocation.measured_costs import pass_costs
+from hvd.allocation.outcomes import Ledger, Outcome
 from hvd.base.constants import LARGEST_TREE
 from hvd.base.settings import CacheSettings
 from hvd.base.tree import Tree
-from hvd.bundle.mlp import run_network
 from hvd.cache.candidates import CANDIDATE_FEATURES
-from hvd.cache.sources import CandidateSources
-from hvd.cache.successors import Successors, blend_in
+from hvd.cache.sources import CandidateSources, note_confidence
+from hvd.cache.successors import Successors, blend_into_row
 from hvd.cache.suffix_cache import SuffixCache
 from hvd.engine.methods import make_policy
-from hvd.native.logits import Predictions
 from hvd.targets.model import Model
 from hvd_train.common.corpus import read_traces, sample_traces
-from hvd_train.replay.candidates import candidate_rows
+from hvd_train.replay.paths import PathReader, candidate_rows
 from naive_cache import CLASSES, repetitive
 from runs import edit_manifest, hvd_train, metrics_of, run_torchscript
 from scripted import scripted
@@ -44,10 +43,12 @@ def states(finished, predictor):
         for trace, prompt in sample_traces(read_traces(finished.output), "test", 3):
             with cache.trial(prompt) as lookup:
                 context = DraftContext(prompt[-1], len(prompt), 0, learned, lookup, False, branches)
+                make_policy("hvd_tree", predictor).begin(context)
                 for first in range(0, len(trace.output), 5):
                     context.max_length = context.length + depth + 1
                     yield context
-                    context.commit(trace.output[first : first + 5].tolist())
+                    new = trace.output[first : first + 5].tolist()
+                    Ledger().commit([Outcome(context, new, 1, 1, 0)], None)
 
     return each
 
@@ -89,9 +90,9 @@ def test_growth_weighs_the_rows_that_replay_writes(states, grow, predictor):
     compared = 0
     for context in states(branches=False, depth=6):
         tree = grow(context)
-        features, on_path, covered = context.sources.along(np.array(tree.tokens[1:], np.int32))
+        features, on_path, covered = PathReader()(context.sources, tree.tokens[1:])
         assert covered == len(tree) - 1
-        odds = np.exp([run_network(predictor.acceptance, row) for row in features])
+        odds = np.exp(predictor.acceptance(features).astype(float))
         hazards, depths = odds / (1 + odds), features[:, CANDIDATE_FEATURES.index("depth")]
         hazards /= np.maximum(1, np.bincount(depths.astype(int), hazards))[depths.astype(int)]
         assert tree.chances[1:] == pytest.approx(np.cumprod(hazards[on_path].clip(0.001, 0.999)))
@@ -105,7 +106,9 @@ def test_a_tree_has_the_size_that_gives_most_tokens_for_its_cost(states, grow):
     for context in states():
         whole, tree = grow(context), grow(context, steps)
         rates = np.cumsum(whole.chances) / by_size[: len(whole)]
-        assert tree.tokens == whole.tokens[: rates.argmax() + 1]
+        own = np.cumsum(tree.chances) / by_size[: len(tree)]
+        assert own.argmax() == len(tree) - 1
+        assert own[-1] == pytest.approx(rates.max(), rel=0.02)  # not every node is expanded
         assert sorted(whole.chances, reverse=True) == list(whole.chances)
         assert len(set(zip(whole.parents, whole.tokens, strict=True))) == len(whole)
         sizes.add(len(tree))
@@ -122,13 +125,13 @@ def test_a_tree_keeps_to_its_depth_and_to_a_chain(states, grow):
 
 
 def test_confidence_is_that_of_the_token_that_was_chosen():
-    predictions = Predictions(np.int32([[4, 5, 6]]), np.float32([[0.5, 0.25, 0.125]]))
+    predictions = np.int32([4, 5, 6]), np.float32([0.5, 0.25, 0.125])
     for chosen, percent in ((4, 50), (5, 25), (7, 12.5)):
         with SuffixCache(CacheSettings()).trial([4, 1, 5, 1, 7, 1]) as lookup:
             sources = CandidateSources(lookup, Successors.empty(8), CLASSES)
             lookup.extend([chosen])
-            sources.observe([1], predictions, [0], lasts=False)
-            features = sources.along(np.int32([1]))[0]
+            note_confidence(sources.address, chosen, *predictions)
+            features = PathReader()(sources, [1])[0]
         assert set(features[:, CANDIDATE_FEATURES.index("confidence")]) == {percent}
 
 
@@ -205,7 +208,9 @@ def test_predictions_blend_and_a_rejected_row_only_fills_a_gap():
     table = Successors.empty(4)
     tokens, weights = np.array([1, 1, 1, 2], np.int32), np.array([0.5, 0.5, 0, 0], np.float32)
     ids = np.array([[3, 0], [2, 3], [1, 0], [1, 0]], np.int32)
-    blend_in(table, tokens, ids, np.tile(np.float32([0.75, 0.25]), (4, 1)), weights)
+    for token, new, weight in zip(tokens, ids, weights, strict=True):
+        row = table.ids[token], table.probabilities[token]
+        blend_into_row(*row, new, np.float32([0.75, 0.25]), weight)
     known = [{i: p for i, p in zip(*row, strict=True) if p} for row in zip(*table, strict=True)]
     assert known == [{}, {3: 0.5, 0: 0.125, 2: 0.375}, {1: 0.75, 0: 0.25}, {}]
 
@@ -237,7 +242,7 @@ def test_bare_torchscript_gives_the_decoders_chances(finished, predictor, tmp_pa
     rows = pl.read_parquet(finished.output / "replay" / "candidates" / "validation.parquet")
     features = rows.select(CANDIDATE_FEATURES).to_numpy(order="c")[::9].copy()
     theirs = run_torchscript(finished.bundle / "acceptance.pt", features, tmp_path)
-    odds = np.exp([run_network(predictor.acceptance, row) for row in features])
+    odds = np.exp(predictor.acceptance(features).astype(float))
     assert odds / (1 + odds) == pytest.approx(theirs, abs=1e-4)
     accepted = rows["accepted"].to_numpy()[::9]
     assert np.mean(theirs, where=accepted) > 2 * np.mean(theirs, where=~accepted)

@@ -6,7 +6,7 @@ from hvd import Decoder
 from hvd.bundle.warm_cache import WarmCache
 from hvd.cache.automaton import NONE
 from hvd.cache.cursor import MATCH_CURSOR
-from hvd.cache.retrieval.search import Retrieval, find_neighbours
+from hvd.cache.retrieval.search import NEIGHBOUR, NEIGHBOURS, Retrieval, find_neighbours
 from hvd.cache.retrieval.store import KEY_WORDS, KeyBuffer, KeyedTokens, StateStore
 from hvd.engine.readout import as_keys, signs_of
 from hvd_train.common.corpus import read_states, read_traces, sample_traces
@@ -26,8 +26,8 @@ def test_the_neighbours_are_those_of_a_plain_search(seed):
     retrieval.own.extend(own)
     cursor = np.zeros(1, MATCH_CURSOR)[0]
     cursor["token"], cursor["entry"] = own.tokens[-1], 29
-    view = retrieval.view()
-    found = view.neighbours[: find_neighbours(view, cursor, 0)]
+    tables, found = (retrieval.own.table, retrieval.store.table), np.zeros(NEIGHBOURS, NEIGHBOUR)
+    found = found[: find_neighbours(*(it.address for it in tables), cursor, 0, found)]
 
     expected = [
         (1 - np.unpackbits((key ^ own.keys[-1]).view(np.uint8)).sum() / 256, following)

@@ -94,7 +94,7 @@ def test_memory_stays_bounded():
         with request(cache, [1]) as lookup:
             lookup.extend(repetitive(rng, 100, 50))
         assert sum(map(len, cache.outputs)) <= 2000
-        assert sum(part.nbytes for part in cache._index.automaton) < 300 * 2000
+        assert sum(part.nbytes for part in cache.index.automaton) < 300 * 2000
 
 
 def test_a_forgotten_request_leaves_no_trace_even_if_the_index_had_to_grow():

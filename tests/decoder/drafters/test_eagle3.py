@@ -160,7 +160,7 @@ def test_hvd_tree_merges_a_model_drafters_tree(drafter, share, finished, cheap_d
     stock, predictor = target(), Predictor.load(finished.bundle)
     stock.generation_config.eos_token_id = None
     predictor.check_tokens = lambda *_: None  # any predictor must give the same tokens
-    predictor.bundle.warm_cache = WarmCache.empty
+    predictor.bundle.warm_cache = lambda vocabulary, audience: WarmCache.empty(vocabulary)
     options = {"predictor": predictor, "method": "hvd_tree"}
     guided = Decoder(stock, drafter=VECTORS / "llama" / drafter, **options)
     prompts = [PROMPT, PROMPT[:3], PROMPT[::-1]]

@@ -13,6 +13,7 @@ import safetensors.numpy
 
 from hvd import Decoder, HVDError
 from hvd.base.settings import CacheSettings
+from hvd.cache.automaton import TOKENS
 from tiny import native_model, stock_greedy, tiny_model, tiny_tokenizer
 
 PROMPT = [3, 1, 4]
@@ -121,7 +122,7 @@ def test_memory_is_flat_over_5000_requests(predictor):
     assert later_objects - objects < 500
     assert later_allocated - allocated < 100_000
     cache = decoder._tenant.cache
-    assert cache._index._tokens == sum(map(len, cache.outputs)) <= 500
+    assert cache.index.automaton.sizes[TOKENS] == sum(map(len, cache.outputs)) <= 500
 
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded")

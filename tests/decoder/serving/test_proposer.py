@@ -415,10 +415,10 @@ def test_where_padding_is_verified_anyway_no_draft_is_cut(bundle):
 
 def test_the_index_is_not_copied_while_the_cache_fills(bundle):
     server = MockServer(bundle)
-    rows = server.proposer._tenants.unsalted.cache._index.automaton.rows
+    rows = server.proposer._tenants.unsalted.cache.index.automaton.rows
     server.add("a", *copying(25, 1500))
     server.drain()
-    assert server.proposer._tenants.unsalted.cache._index.automaton.rows is rows
+    assert server.proposer._tenants.unsalted.cache.index.automaton.rows is rows
 
 
 def test_a_head_that_runs_ahead_is_ready_when_it_is_asked_every_other_step():

@@ -111,7 +111,7 @@ def test_options_that_contradict_an_estimate_are_named(estimate):
 
 
 def test_a_full_batch_shares_the_weights_but_not_the_tokens():
-    costs = ServerCosts(token=0.01, context_token=0.001, pair=0, proposer=0)
+    costs = ServerCosts(token=0.01, context_token=0.001, pair=0, proposer=0, pass_seconds=0.01)
     step = 1 + 0.01 * (8 * 5 - 1) + 8 * 0.001 * 200  # eight requests, each with four drafted
     assert costs.share(8).of_pass(5, 200, 0) == pytest.approx(step / 8)
 

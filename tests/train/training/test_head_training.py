@@ -109,6 +109,7 @@ def test_the_stage_trains_a_head_that_travels_with_the_bundle(finished, output, 
     assert fresh_stages(hvd_train(finished.config, output, TRAIN)) == [
         "prompts",
         "traces",
+        "text_model",
     ]
     assert metrics_of(output)["methods"]["drafter"]["mean_accepted"] > LEARNED
     tensors = safetensors.torch.load_file(output / "drafter" / "model.safetensors")
@@ -130,7 +131,7 @@ def test_the_stage_trains_a_head_that_travels_with_the_bundle(finished, output, 
         assert len(tenant.states.held.tokens)
     proposer = Proposer(ServingSettings(bundle=str(output / "export")), VOCABULARY, 8)
     assert proposer._tenants.unsalted.learned.drafter_budget.savings == DrafterBudget().savings
-    assert proposer._as_shipped.weights.tolist() == profile.calibration
+    assert proposer._ledger._shipped.tolist() == profile.calibration
 
     moved = shutil.move(output / "export", tmp_path / "moved")
     shutil.rmtree(output)

@@ -4,7 +4,6 @@ A draft token has no hidden state yet. It borrows the key of the neighbour that 
 """
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,15 +13,16 @@ from hvd.cache.features import Floats, named_columns
 from hvd.cache.retrieval.store import (
     KEY_BITS,
     KEY_WORDS,
-    Buckets,
     KeyBuffer,
     KeyedTokens,
     Keys,
     StateStore,
+    buckets_at,
+    keyed_tokens_at,
 )
 from hvd.native.vectors import count_bits
 
-_NEIGHBOURS = 16
+NEIGHBOURS = 16
 _MOST_COMPARED = 1024  # the newest stored occurrences of a token
 _MOST_OF_REQUEST = 4096
 _SHARPNESS = 20  # of the neighbours' vote
@@ -44,22 +44,11 @@ RETRIEVAL_FEATURES = (
 _AT = named_columns(RETRIEVAL_FEATURES)
 
 
-class RetrievalView(NamedTuple):
-    own: KeyedTokens
-    stored: KeyedTokens
-    buckets: Buckets
-    neighbours: Record  # of the last search, nearest first
-
-
 class Retrieval:
     """One request's keys. The last is that of its last token."""
 
     def __init__(self, store: StateStore) -> None:
-        self.own, self._store = KeyBuffer(_MOST_OF_REQUEST), store
-        self._neighbours = np.zeros(_NEIGHBOURS, NEIGHBOUR)
-
-    def view(self) -> RetrievalView:
-        return RetrievalView(self.own.held, self._store.held, self._store.buckets, self._neighbours)
+        self.own, self.store = KeyBuffer(_MOST_OF_REQUEST), store
 
 
 @kernel
@@ -90,12 +79,15 @@ def _compare(
 
 
 @kernel
-def find_neighbours(view: RetrievalView, cursor: Record, depth: int) -> int:
-    """Of the cursor's token and key. Returns how many of `view.neighbours` it has filled."""
+def find_neighbours(
+    own_keys: int, stored_keys: int, cursor: Record, depth: int, best: Record
+) -> int:
+    """Of the cursor's token and key, in two tables. Returns how many of `best` it has filled."""
     token, entry = cursor.token, cursor.entry
     if entry == NONE:
         return 0
-    own, stored, (starts, rows), best = view
+    own, stored = keyed_tokens_at(own_keys), keyed_tokens_at(stored_keys)
+    starts, rows = buckets_at(stored_keys)
     query, count = own.keys[entry] if entry >= 0 else stored.keys[-2 - entry], 0
     for row in range(len(own.tokens) - 1, -1, -1):
         if own.tokens[row] == token:

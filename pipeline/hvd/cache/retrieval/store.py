@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from hvd.base.jit import kernel
 from hvd.cache.automaton import NONE, Ints
+from hvd.native.arrays import ArrayTable, matrix_in, vector_in
 
 KEY_BITS, KEY_WORDS = 512, 8
 MOST_STORED = 2**17  # tokens
@@ -48,6 +49,9 @@ class Buckets(NamedTuple):
     rows: Ints
 
 
+_NO_BUCKETS = Buckets(np.empty(0, np.int32), np.empty(0, np.int32))
+
+
 class KeyBuffer:
     """Holds the newest tokens only."""
 
@@ -55,6 +59,8 @@ class KeyBuffer:
         keys = np.empty((capacity, KEY_WORDS), np.int64)
         self._room = KeyedTokens(np.empty(capacity, np.int32), keys)
         self.held = self._room.rows(slice(0))
+        # Its tokens and keys, and in a store its buckets.
+        self.table = ArrayTable(*self.held, *_NO_BUCKETS)
 
     def extend(self, new: KeyedTokens) -> None:
         capacity, start = len(self._room.tokens), len(self.held.tokens)
@@ -68,6 +74,7 @@ class KeyBuffer:
         end = start + len(new.tokens)
         self._room.tokens[start:end], self._room.keys[start:end] = new
         self.held = self._room.rows(slice(end))
+        self.table.point_at(*self.held, *_NO_BUCKETS)
 
 
 class StateStore(KeyBuffer):
@@ -83,6 +90,17 @@ class StateStore(KeyBuffer):
         starts = np.zeros(tokens.max(initial=0) + 3, np.int32)
         self.buckets = Buckets(starts, np.empty(len(tokens), np.int32))
         _sort(tokens, self.buckets)
+        self.table.point_at(*self.held, *self.buckets)
+
+
+@kernel
+def keyed_tokens_at(table: int) -> KeyedTokens:
+    return KeyedTokens(vector_in(table, 0, np.int32), matrix_in(table, 1, np.int64, KEY_WORDS))
+
+
+@kernel
+def buckets_at(table: int) -> Buckets:
+    return Buckets(vector_in(table, 2, np.int32), vector_in(table, 3, np.int32))
 
 
 @kernel

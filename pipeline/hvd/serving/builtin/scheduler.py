@@ -9,7 +9,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from hvd.allocation.calibrator import Calibrator
 from hvd.base.errors import HVDError, OutOfMemory, RequestFault, first_line, is_out_of_memory
 from hvd.engine.loop import Engine
 from hvd.requests.request import Request
@@ -38,7 +37,6 @@ class Scheduler:
         self._waiting = deque[Choice]()
         self._running: dict[Choice, Engine] = {}
         self._suspects: set[Choice] = set()  # they were in a step that failed
-        self._as_shipped = Calibrator()  # it never learns, or drift would not show in the counters
 
     def check_room(self, choices: int = 1) -> None:
         if choices > self._most_open:
@@ -75,6 +73,7 @@ class Scheduler:
                 pass  # each request that has failed holds its own, and is reported below
             except Exception as error:
                 self._recover(engine, error)
+            counters.count_drafts(engine.ledger)
         for choice in list(self._running):
             self._report(choice)
 
@@ -131,10 +130,6 @@ class Scheduler:
             return
         if not delta:
             return
-        cycle, is_sampled = choice.request.cycles[-1], bool(choice.request.rules.sampler)
-        if cycle.drafted:
-            tree = self._as_shipped.apply(cycle.tree)
-            counters.count_draft(tree, cycle.path, is_sampled, "drafter")
         if call.streams:
             call.deliver(delta)
         if delta.finish_reason:

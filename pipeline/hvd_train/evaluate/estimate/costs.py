@@ -20,7 +20,8 @@ class ServerCosts:
     token: float  # one more in a step, of a draft or of a prompt
     context_token: float  # reading its keys and values
     pair: float  # of a context token and a further token that attends to it
-    proposer: float  # HVD's own work for one request in one step
+    proposer: float | None  # HVD's own work for one request in one step, unless it is to be timed
+    pass_seconds: float
 
     @classmethod
     def of(cls, config: Config) -> Self:
@@ -28,7 +29,8 @@ class ServerCosts:
         given, target = config.export.costs or ASSUMED_COSTS, config.target
         size = Footprint.of_target(target)
         pair = given.token * 2 * size.attention_width / size.parameters
-        return cls(given.token, size.kv_bytes_per_token / size.weight_bytes, pair, given.proposer)
+        context_token = size.kv_bytes_per_token / size.weight_bytes
+        return cls(given.token, context_token, pair, given.proposer, given.pass_seconds)
 
     def share(self, concurrency: int) -> PassCosts:
         """One request's part of a step that serves so many like it."""

@@ -9,7 +9,7 @@ from hvd.bundle.predictor import Predictor
 from hvd.bundle.warm_cache import WarmCache
 from hvd.cache.suffix_cache import SuffixCache
 from hvd_train.common.config import ASSUMED_COSTS, Config
-from hvd_train.common.corpus import Trace
+from hvd_train.common.corpus import Trace, first_sessions
 from hvd_train.common.target import target_config
 from hvd_train.evaluate.estimate.costs import ServerCosts
 from hvd_train.evaluate.estimate.serving import ServingEstimate
@@ -30,18 +30,24 @@ def estimate_bundle(
 ) -> tuple[Metrics, list[Scored]]:
     """The decoder's methods meet the bundle's cache alone. A server also learns from its calls."""
     manifest = predictor.bundle.manifest
+    bundled = predictor.bundle.warm_cache(manifest.target.vocab_size)
 
     def is_test(trace: Trace) -> bool:
         return trace.request.split == "test"
 
     def known_before(traffic: Traffic) -> WarmCache:
         if all(map(is_test, traces)) or not manifest.contains_user_text:
-            return predictor.bundle.warm_cache(manifest.target.vocab_size)
+            return bundled
         successors = warm_successors(output, traffic.earlier, manifest.target.vocab_size)
-        return WarmCache([trace.output for trace in traffic.earlier], successors)
+        outputs = [trace.output for trace in traffic.earlier]
+        return WarmCache(outputs, successors, text_model=bundled.text_model)
 
     shipped = ("test", "train") if manifest.contains_user_text else ("test",)
-    alone = Traffic.of([it for it in traces if it.request.split in shipped], is_test, False)
+    replayed = first_sessions(list(filter(is_test, traces)), config.evaluate.replayed_tokens)
+    known = [it for it in traces if it.request.split in shipped]
+    alone = Traffic.of(
+        [it for it in known if not is_test(it) or it.request.group in replayed], is_test, False
+    )
     scored = _score(assumed_simulator(config, predictor, known_before(alone)), policies, alone)
     served = Traffic.of(traces, is_test, remembers=True)
     conditions = _conditions(config, served, known_before(served), predictor)

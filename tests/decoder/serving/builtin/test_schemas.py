@@ -83,7 +83,7 @@ def calls_of(choice):
     ("keyword", "schema", "wrong", "right"),
     [
         ("uniqueItems", {"type": "array", "uniqueItems": True}, [1, 1], [1, 2]),
-        ("contains", {"contains": {"const": 1}, "minContains": 2}, [1, 2], [1, 1]),
+        ("minContains and contains", {"contains": {"const": 1}, "minContains": 2}, [1, 2], [1, 1]),
         ("not", DIGIT | {"not": {"const": 3}}, 3, 4),
         ("oneOf", {"oneOf": [DIGIT, DIGIT | {"minimum": 1}]}, 1, 0),
         ("pattern", {"type": "string", "pattern": "^(?!-)[a-z-]+$"}, "-a", "a-"),
