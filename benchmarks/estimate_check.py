@@ -1,7 +1,8 @@
-"""Checks `hvd-train --estimate` against real servers. Run it in `.venv-vllm`; it resumes.
+"""Checks `hvd-train --estimate` against real servers. It resumes.
 
-vLLM with `suffix` serves conversations and logs them. The estimate sees those logs alone. Then
-`hvd serve` answers the test sessions again, with the bundle that the estimate trained.
+A server without a bundle answers conversations, and the estimate sees those logs alone. Then
+`hvd serve` answers the test sessions again, with the bundle that the estimate trained. For
+`--engine vllm`, run it in `.venv-vllm`; the first server is then vLLM with `suffix`.
 """
 
 import argparse
@@ -28,6 +29,7 @@ from interleaving import print_table
 BIN = Path(sys.executable).parent
 LOCAL = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 VLLM_OPTIONS = "--enforce-eager --max-model-len 2048 --kv-cache-memory-bytes 1G --dtype float32"
+COUNTERS = {"vllm": "vllm:iteration_tokens_total_count", "builtin": "hvd_accepted_tokens_total"}
 FOLLOW_UPS = [
     "Add type hints to it.",
     "Now add a docstring.",
@@ -44,10 +46,11 @@ class Server:
     def __init__(self, client, options):
         self.client, self.options = client, options
 
-    def steps(self):
+    def counted(self):
+        """vLLM counts its steps, and the built-in server the tokens that took none."""
         families = text_string_to_metric_families(self.client.get("/metrics").text)
         samples = (sample for family in families for sample in family.samples)
-        return sum(it.value for it in samples if it.name == "vllm:iteration_tokens_total_count")
+        return sum(it.value for it in samples if it.name == COUNTERS[self.options.engine])
 
     def post(self, route, **body):
         body |= {"model": self.options.model, "temperature": 0, "return_token_ids": True}
@@ -57,10 +60,12 @@ class Server:
         """A row for each call. Its steps are true only if no other call runs beside it."""
         messages, calls = [], []
         for question in questions:
-            messages, before = [*messages, {"role": "user", "content": question}], self.steps()
+            messages, before = [*messages, {"role": "user", "content": question}], self.counted()
             limit = self.options.max_tokens
             reply = self.post("/v1/chat/completions", messages=messages, max_tokens=limit)
-            steps = self.steps() - before
+            steps = self.counted() - before
+            if self.options.engine == "builtin":
+                steps = reply["usage"]["completion_tokens"] - steps
             calls.append({"request": {"messages": messages}, "response": reply, "steps": steps})
             answer = reply["choices"][0]["message"]["content"]
             messages = [*messages, {"role": "assistant", "content": answer}]
@@ -82,9 +87,10 @@ class Server:
 @contextmanager
 def serving(options, program, *arguments):
     address = ["--host", "127.0.0.1", "--port", str(options.port)]
+    own = options.vllm if options.engine == "vllm" else options.builtin
     with (options.output / f"{program}.log").open("w") as log:
         process = subprocess.Popen(
-            [BIN / program, "serve", *arguments, *options.vllm.split(), *address],
+            [BIN / program, "serve", *arguments, *own.split(), *address],
             env={**LOCAL, **os.environ, "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"},
             stdout=log,
             stderr=log,
@@ -113,10 +119,11 @@ def sessions(options):
     return [[task, *rng.sample(FOLLOW_UPS, 2)] for task in chosen]
 
 
-def serve_suffix(options, earlier, test):
-    with serving(
-        options, "vllm", options.model, "--speculative-config", '{"method":"suffix"}'
-    ) as it:
+def serve_first(options, earlier, test):
+    first = "vllm", options.model, "--speculative-config", '{"method":"suffix"}'
+    if options.engine == "builtin":
+        first = "hvd", "--engine", "builtin", "--model", options.model
+    with serving(options, *first) as it:
         with ThreadPoolExecutor(16) as pool:
             served = list(pool.map(it.converse, earlier))
         return {"sessions": [*served, *map(it.converse, test)], "token_cost": it.token_cost()}
@@ -136,7 +143,8 @@ def estimate(options, served):
 
 
 def serve_hvd(options, test):
-    with serving(options, "hvd", "--bundle", options.output / "estimate/export") as server:
+    bundle = options.output / "estimate/export"
+    with serving(options, "hvd", "--engine", options.engine, "--bundle", bundle) as server:
         return {"sessions": list(map(server.converse, test))}
 
 
@@ -167,27 +175,30 @@ def main():
     parser.add_argument("--test", type=int, default=30, help="sessions to measure")
     parser.add_argument("--max-tokens", type=int, default=80)
     parser.add_argument("--port", type=int, default=8765)
-    parser.add_argument("--vllm", default=VLLM_OPTIONS, help="options for both servers")
+    parser.add_argument("--engine", choices=COUNTERS, default="builtin")
+    parser.add_argument("--builtin", default="--quantize int8", help="options for that engine")
+    parser.add_argument("--vllm", default=VLLM_OPTIONS, help="options for that engine")
     parser.add_argument("--hvd-train", default=BIN / "hvd-train", help="that command's path")
     options = parser.parse_args()
     options.output.mkdir(parents=True, exist_ok=True)
 
     questions = sessions(options)
     earlier, test = questions[: options.earlier], questions[options.earlier :]
-    suffix = kept(options.output / "suffix.json", lambda: serve_suffix(options, earlier, test))
-    metrics = estimate(options, suffix)
+    first = kept(options.output / "first.json", lambda: serve_first(options, earlier, test))
+    metrics = estimate(options, first)
     hvd = kept(options.output / "hvd.json", lambda: serve_hvd(options, test))
 
-    measured, rows = {"hvd": hvd["sessions"], "vllm_suffix": suffix["sessions"][len(earlier) :]}, []
-    for name, served in measured.items():
+    both, rows = (hvd["sessions"], first["sessions"][len(earlier) :]), []
+    names = ["hvd_trees"] if options.engine == "builtin" else ["hvd", "vllm_suffix"]
+    for name, served in zip(names, both, strict=False):
         truth, figures = tokens_per_step(served), metrics["serving"][name]
         value, low, high = (figures[f"tokens_per_step{end}"] for end in ("", "_low", "_high"))
         estimated = f"{value:.2f} ({low:.2f}-{high:.2f})"
         rows.append([name, estimated, f"{truth:.2f}", f"{value / truth - 1:+.1%}"])
     print_table(["tokens per step", "estimated", "measured", "error"], rows)
-    same = [a == b for a, b in zip(*map(outputs, measured.values()), strict=True)]
+    same = [a == b for a, b in zip(*map(outputs, both), strict=True)]
     print(f"{sum(same)} of {len(same)} outputs are the same in both servers.")
-    print(f"One more token adds {suffix['token_cost']:.3f} to a step.")
+    print(f"One more token adds {first['token_cost']:.3f} to a step.")
 
 
 if __name__ == "__main__":
