@@ -68,7 +68,7 @@ def _call(row: Row, response: dict[str, Any], output: Any) -> Call:
         call,
         owner=_owner(values.get("key")),
         # The server may have missed that two sessions are one, so linking still has its say.
-        trace=as_text(values["session_id"]) or None,
+        trace=as_text(values.get("session_id")) or None,
         token_ids=ids,
         tokenizer=as_text(values["tokenizer"]),
     )
