@@ -6,6 +6,8 @@ BIN := $(abspath $(VENV))/bin
 
 export PATH := $(BIN):$(PATH)
 export DVC_NO_ANALYTICS := 1
+# The tests compile only the modules that they import, and must be able to keep them.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run race test lint pytest test-vllm install
 
@@ -17,29 +19,31 @@ race: install
 	$(BIN)/python benchmarks/llama_race.py
 
 # mypy takes a minute on one core, so it runs beside the tests.
-test: install
+test: $(VENV)/.installed
 	$(MAKE) --no-print-directory --jobs 2 --keep-going lint pytest
 
-lint: install
+lint: $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 
-pytest: install
-	$(BIN)/python -m compileall -q pipeline stages
+pytest: $(VENV)/.installed
 	$(BIN)/pytest -q --numprocesses 2 --dist worksteal
 
 test-vllm: $(VLLM_VENV)/.installed-$(VLLM_VERSION)
 	$(VLLM_VENV)/bin/pytest -q tests/in_vllm
 
-install: $(VENV)/.installed
+install: $(VENV)/.compiled
 
 # pip would compile every module on one core. A few files are for other Pythons, and fail.
+$(VENV)/.compiled: $(VENV)/.installed
+	$(BIN)/python -W ignore -m compileall -qq -j 0 -x '/site-packages/.*/tests/' $(VENV)/lib || true
+	touch $@
+
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
-	$(BIN)/python -W ignore -m compileall -qq -j 0 -x '/site-packages/.*/tests/' $(VENV)/lib || true
 	touch $@
 
 $(VLLM_VENV)/.installed-$(VLLM_VERSION): pyproject.toml tests/in_vllm/cpu_kernels.py

@@ -82,12 +82,16 @@ def model_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def finished(tmp_path_factory, model_folder):
-    """A whole run on the tiny model. Read only."""
+    """A whole run on the tiny model. Read only. Every worker takes over the costs that it timed."""
 
     def make(folder):
-        return _run(write_config(folder, model_folder), folder / "out")
+        run = _run(write_config(folder, model_folder), folder / "out", costs=folder / "costs")
+        shutil.copytree(cache_folder() / "costs", run.costs)
+        return run
 
-    return made_once(tmp_path_factory, "run", make)
+    run = made_once(tmp_path_factory, "run", make)
+    shutil.copytree(run.costs, cache_folder() / "costs", dirs_exist_ok=True)
+    return run
 
 
 def _run(config, output, *arguments, **more):
