@@ -22,6 +22,10 @@ from pathlib import Path
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
+from hvd.allocation.measured_costs import measure_costs
+from hvd.base.constants import LARGEST_TREE
+from hvd.targets.loading import load_model
+from hvd.targets.model import Model
 from hvd_train.common.files import write_json
 from hvd_train.simulation.loops import ends_in_loop
 from interleaving import print_table
@@ -87,7 +91,7 @@ class Server:
 @contextmanager
 def serving(options, program, *arguments):
     address = ["--host", "127.0.0.1", "--port", str(options.port)]
-    own = options.vllm if options.engine == "vllm" else options.builtin
+    own = options.vllm if options.engine == "vllm" else f"--quantize {options.quantize}"
     with (options.output / f"{program}.log").open("w") as log:
         process = subprocess.Popen(
             [BIN / program, "serve", *arguments, *own.split(), *address],
@@ -129,12 +133,25 @@ def serve_first(options, earlier, test):
         return {"sessions": [*served, *map(it.converse, test)], "token_cost": it.token_cost()}
 
 
+def own_costs(options):
+    """What the built-in server measures. Its costs have steps, which one `token` cannot follow."""
+    costs = measure_costs(
+        Model(load_model(options.model, "float32", "cpu", None, options.quantize))
+    )
+    sizes = [it for it in costs.tokens if 1 < it <= LARGEST_TREE]
+    passes = {it: max(1.0, float(costs.of_pass(it) / costs.of_pass(1))) for it in sizes}
+    return {"token": (passes[sizes[-1]] - 1) / (sizes[-1] - 1), "passes": passes}
+
+
 def estimate(options, served):
     logs, calls = options.output / "calls.jsonl", chain(*served["sessions"])
     logs.write_text("".join(json.dumps(call) + "\n" for call in calls))
+    costs = {"token": served["token_cost"]}
+    if options.engine == "builtin":
+        costs = kept(options.output / "costs.json", lambda: own_costs(options))
     settings = [
         f"target.model={options.model}",
-        f"export.costs.token={served['token_cost']:.4f}",
+        f"export.costs={json.dumps(costs)}",
         f"prompts.test_share={options.test / (options.earlier + options.test)}",
     ]
     command = [options.hvd_train, "--estimate", logs, "--output", options.output / "estimate"]
@@ -176,7 +193,7 @@ def main():
     parser.add_argument("--max-tokens", type=int, default=80)
     parser.add_argument("--port", type=int, default=8765)
     parser.add_argument("--engine", choices=COUNTERS, default="builtin")
-    parser.add_argument("--builtin", default="--quantize int8", help="options for that engine")
+    parser.add_argument("--quantize", default="int8", help="for the built-in server")
     parser.add_argument("--vllm", default=VLLM_OPTIONS, help="options for that engine")
     parser.add_argument("--hvd-train", default=BIN / "hvd-train", help="that command's path")
     options = parser.parse_args()
@@ -198,7 +215,6 @@ def main():
     print_table(["tokens per step", "estimated", "measured", "error"], rows)
     same = [a == b for a, b in zip(*map(outputs, both), strict=True)]
     print(f"{sum(same)} of {len(same)} outputs are the same in both servers.")
-    print(f"One more token adds {first['token_cost']:.3f} to a step.")
 
 
 if __name__ == "__main__":

@@ -165,6 +165,8 @@ class Costs(Settings):
     """In passes of the target over one token."""
 
     token: NonNegativeFloat
+    # Whole passes by their tokens, for a server whose costs have steps. `token` goes on from there.
+    passes: dict[Annotated[int, Field(gt=1, le=4096)], Annotated[float, Field(ge=1)]] = {}
     drafter: NonNegativeFloat = 0.0
     # HVD's own work in a server, for each request and step. Without it, that is timed.
     proposer: NonNegativeFloat | None = None

@@ -138,3 +138,9 @@ def test_hvd_pays_only_if_it_surely_beats_plain_and_suffix(speedup, over_suffix,
         "vllm_suffix": suffix | {"longer_drafts": suffix},
     }
     assert verdict(serving)[0] is pays
+
+
+def test_measured_passes_replace_the_straight_line_as_far_as_they_go():
+    costs = ServerCosts(0.1, 0, 0, 0, 0.01, [(4, 1.0), (8, 2.0)])
+    assert costs.share(1).of_pass([1, 4, 6, 8, 18]) == pytest.approx([1, 1, 1.5, 2, 3])
+    assert costs.share(2).of_pass([2, 3, 9]) == pytest.approx([0.5, 0.75, 1.5])

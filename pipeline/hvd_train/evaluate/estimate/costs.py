@@ -1,7 +1,7 @@
 """What a server's step is assumed to cost, in passes of the target over one token."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -22,6 +22,7 @@ class ServerCosts:
     pair: float  # of a context token and a further token that attends to it
     proposer: float | None  # HVD's own work for one request in one step, unless it is to be timed
     pass_seconds: float
+    passes: Sequence[tuple[int, float]] = ()  # by their tokens, where those were measured
 
     @classmethod
     def of(cls, config: Config) -> Self:
@@ -30,14 +31,24 @@ class ServerCosts:
         size = Footprint.of_target(target)
         pair = given.token * 2 * size.attention_width / size.parameters
         context_token = size.kv_bytes_per_token / size.weight_bytes
-        return cls(given.token, context_token, pair, given.proposer, given.pass_seconds)
+        return cls(
+            given.token,
+            context_token,
+            pair,
+            given.proposer,
+            given.pass_seconds,
+            sorted(given.passes.items()),
+        )
 
     def share(self, concurrency: int) -> PassCosts:
         """One request's part of a step that serves so many like it."""
-        alone = (1 + self.token * (concurrency - 1)) / concurrency
+        tokens, costs = np.array([(1, 1.0), *self.passes]).T
+        sizes = np.array([*range(1, int(tokens[-1]) + 1), WIDEST_PASS + 1])
+        together = concurrency * sizes
+        whole = np.interp(together, tokens, costs) + self.token * (together - tokens[-1]).clip(0)
         return PassCosts(
-            tokens=[1, WIDEST_PASS + 1],
-            costs=[alone, alone + self.token * WIDEST_PASS],
+            tokens=sizes.tolist(),
+            costs=(whole / concurrency).tolist(),
             per_context_token=self.context_token,
             per_pair=self.pair,
         )
