@@ -14,7 +14,6 @@ from hvd.cache.automaton import NONE
 from hvd.cache.candidates import (
     CANDIDATE,
     FEATURE_ROW,
-    MOST_CANDIDATES,
     POSITION,
     SCRATCH,
     find_candidates,
@@ -24,6 +23,7 @@ from hvd.cache.candidates import (
     take_candidate,
 )
 from hvd.cache.features import Floats
+from hvd.cache.offering import MOST_CANDIDATES
 from hvd.native.arrays import ArrayTable, aligned_zeros, matrix_in, vector_in
 
 # A token that several sources offer counts for the first of them.

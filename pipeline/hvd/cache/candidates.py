@@ -1,4 +1,4 @@
-"""The tokens that might follow a cursor, from every source, and the features of each."""
+"""Gathers a node's candidates, and gives each the features by which it is rated."""
 
 import numpy as np
 
@@ -10,11 +10,9 @@ from hvd.cache.automaton import (
     FIRST_EDGE,
     LATEST_EDGE,
     LENGTH,
-    LINK,
     NONE,
     ROOT,
     SEEN,
-    SIBLING,
     TARGET,
     TOKEN,
     TOKENS,
@@ -26,6 +24,12 @@ from hvd.cache.automaton import (
 from hvd.cache.cursor import LONGEST_SKIP, MATCH_CURSOR, source_edge, suppose
 from hvd.cache.features import CLASS_NAMES, CLASSES, Floats, TokenClasses, named_columns
 from hvd.cache.matches import FOLLOWED, find_matches
+from hvd.cache.offering import (
+    MOST_CANDIDATES,
+    offer_from_cache,
+    offer_from_drafter,
+    without_hopeless,
+)
 from hvd.cache.retrieval.search import (
     NEIGHBOUR,
     NEIGHBOURS,
@@ -45,11 +49,6 @@ from hvd.cache.text_candidates import (
 from hvd.cache.text_model import MEMORY, TEXT_SCRATCH, read_token
 from hvd.native.dense import whole_panels
 
-MOST_CANDIDATES = 24
-_MOST_OFFERS = 8  # of a drafter
-_MATCHES_TRIED = 3  # per index, from the longest down
-_RIVALS_TRIED = 3  # other tokens that have followed the longest match
-_LEAST_PROBABILITY, _LEAST_VOTE = 0.05, 0.005
 _LONGEST_AGED = 4  # match; a bundle that has seen only near copies would doubt far ones
 _PERCENT = 100  # the network takes log(1 + x), which would leave a fraction nearly as it is
 
@@ -108,55 +107,6 @@ SCRATCH = np.dtype(
 _LEAST_TEXT_CHANCE = 0.015
 _DOUBT = 0.5  # the predictor may double the text model's chance, so half of what is of use counts
 _HOPE = 0.03  # a candidate of the cache can be far likelier than the text model thinks
-
-
-@kernel
-def _offer(found: Record, count: int, token: int) -> int:
-    for index in range(count):
-        if found[index].token == token:
-            return count
-    if count == MOST_CANDIDATES:
-        return count
-    found[count].token, found[count].offer, found[count].is_own = token, NONE, False
-    return count + 1
-
-
-@kernel
-def _offer_from_drafter(found: Record, offers: Record, parent: int) -> int:
-    count = 0
-    for index in range(1, len(offers) if parent != NONE else 0):
-        if offers[index].parent == parent and count < _MOST_OFFERS:
-            found[count].token, found[count].offer = offers[index].token, index
-            found[count].is_own = False
-            count += 1
-    return count
-
-
-@kernel
-def _offer_from_index(found: Record, count: int, automaton: Automaton, longest: int) -> int:
-    rows = automaton.rows
-    if longest == ROOT:
-        return count
-    node, last, tried = longest, NONE, 0
-    while node != ROOT and tried < _MATCHES_TRIED:
-        token = rows[rows[node, BEST_EDGE], TOKEN]
-        if token != last:
-            count, last, tried = _offer(found, count, token), token, tried + 1
-        node = rows[node, LINK]
-    edge = rows[longest, FIRST_EDGE]
-    count = _offer(found, count, rows[rows[edge, LATEST_EDGE], TOKEN])
-    for _ in range(_RIVALS_TRIED):
-        if edge != NONE:
-            count, edge = _offer(found, count, rows[edge, TOKEN]), rows[edge, SIBLING]
-    return count
-
-
-@kernel
-def _offer_from_table(found: Record, count: int, ids: Ints, probabilities: Floats) -> int:
-    for rank in range(len(ids)):
-        if probabilities[rank] >= _LEAST_PROBABILITY:
-            count = _offer(found, count, ids[rank])
-    return count
 
 
 @kernel
@@ -261,23 +211,6 @@ def take_candidate(
 
 
 @kernel
-def _offer_from_cache(found: Record, count: int, cursor: Record, sources: int, near: Record) -> int:
-    state = state_of(sources)
-    request = automaton_at(state.request)
-    count = _offer_from_index(found, count, request, cursor.in_request.node)
-    count = _offer_from_index(found, count, automaton_at(state.shared), cursor.in_global.node)
-    for skip in range(2):
-        edge = source_edge(cursor, request, skip)
-        if edge != NONE:
-            count = _offer(found, count, request.rows[edge, TOKEN])
-    for rank in range(len(near)):
-        if near[rank].vote >= _LEAST_VOTE:
-            count = _offer(found, count, near[rank].next)
-    count = _offer_from_table(found, count, *recent_after(sources, cursor.token))
-    return _offer_from_table(found, count, *lasting_after(sources, cursor.token))
-
-
-@kernel
 def _describe_position(out: Floats, position: Record, sources: int) -> None:
     """What all its candidates have in common. The other features are set to 0."""
     state, cursor, depth = state_of(sources), position.cursor, position.depth
@@ -328,17 +261,6 @@ def _describe_in_cache(
 
 
 @kernel
-def _without_hopeless(found: Record, first: int, end: int, count: int, least: float) -> int:
-    """Drops those from `first` to `end` whose text chance is below `least`. Returns the count."""
-    kept = min(first, count)
-    for number in range(first, count):
-        candidate = found[number]
-        if number >= end or max(candidate.text_chance, candidate.as_word) >= least:
-            found[kept], kept = candidate, kept + 1
-    return kept
-
-
-@kernel
 def find_candidates(
     position: Record,
     sources: int,
@@ -352,8 +274,8 @@ def find_candidates(
     cursor, notes, model = position.cursor, notes_of(sources), state_of(sources).text_model
     keys = notes.own_keys, notes.stored_keys
     near = scratch.neighbours[: find_neighbours(*keys, cursor, position.depth, scratch.neighbours)]
-    offered = _offer_from_drafter(found, offers, cursor.offer)
-    count, best, second = _offer_from_cache(found, offered, cursor, sources, near), 0.0, 0.0
+    offered = offer_from_drafter(found, offers, cursor.offer)
+    count, best, second = offer_from_cache(found, offered, cursor, sources, near), 0.0, 0.0
     if model:
         for number in range(count):
             rate_by_text(model, position.text, found[number])
@@ -362,7 +284,7 @@ def find_candidates(
         useful = max(wanted[0], 0.0 if wanted[1] else best)
         least, rated = max(_LEAST_TEXT_CHANCE, _DOUBT * useful), count
         count = offer_from_text(found, count, model, position.text, least, scratch.text)
-        count = _without_hopeless(found, max(offered, 1), rated, count, _HOPE * useful)
+        count = without_hopeless(found, max(offered, 1), rated, count, _HOPE * useful)
     _describe_position(features[0], position, sources)
     for number in range(1, count):
         for column in range(FEATURE_ROW):

@@ -12,7 +12,6 @@ from hvd.cache.candidates import (
     CANDIDATE,
     CANDIDATE_FEATURES,
     FEATURE_ROW,
-    MOST_CANDIDATES,
     POSITION,
     SCRATCH,
     find_candidates,
@@ -20,6 +19,7 @@ from hvd.cache.candidates import (
     take_candidate,
 )
 from hvd.cache.features import Floats
+from hvd.cache.offering import MOST_CANDIDATES
 from hvd.cache.retrieval.store import KeyedTokens
 from hvd.cache.sources import NO_OFFERS, CandidateSources, note_confidence, observe
 from hvd.native.logits import Predictions
